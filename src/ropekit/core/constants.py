@@ -1,0 +1,43 @@
+"""Host values that kernels read, uploaded once per device."""
+
+from __future__ import annotations
+
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+from torch import Tensor
+
+from .call import unpack_frequencies
+
+# Never emptied: a captured CUDA graph may read a constant long after its plan is gone.
+_uploaded: dict[tuple[tuple[float, ...], torch.dtype, torch.device], Tensor] = {}
+
+
+def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    key = (values, dtype, device)
+    if key not in _uploaded:
+        # A new thread is outside the caller's modes (fake, inference) and the memory pool of a graph's warm-up.
+        with ThreadPoolExecutor(1) as thread:
+            _uploaded.setdefault(key, thread.submit(torch.tensor, values, dtype=dtype, device=device).result())
+    return _uploaded[key]
+
+
+def _frequencies(packed: str, device: torch.device) -> Tensor:
+    inv_freq, factor = unpack_frequencies(packed)
+    return constant((*inv_freq, factor), torch.float64, device).clone()
+
+
+def _fake_frequencies(packed: str, device: torch.device) -> Tensor:
+    return torch.empty(len(unpack_frequencies(packed)[0]) + 1, dtype=torch.float64, device=device)
+
+
+_library = torch.library.Library("ropekit", "FRAGMENT")
+_library.define("frequencies(str packed, Device device) -> Tensor")
+_library.impl("frequencies", _frequencies, "CompositeExplicitAutograd")
+torch.library.register_fake("ropekit::frequencies", _fake_frequencies, lib=_library)
+
+
+def frequencies_on(frequencies: str, device: torch.device) -> tuple[Tensor, Tensor]:
+    """The float64 inv_freq and factor of packed frequencies, in a way that every tracer can follow."""
+    values = torch.ops.ropekit.frequencies(frequencies, device)
+    return values[:-1], values[-1]
