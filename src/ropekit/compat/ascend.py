@@ -1,0 +1,80 @@
+"""The RoPE kernel of `vllm_ascend.ops.triton`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..core.call import Call, Options
+from ..core.dispatch import run
+from ._shared import check_rank, check_tensors, pairing, unpack
+
+__all__ = ["init_device_properties_triton", "rope_forward_triton"]
+
+
+def init_device_properties_triton() -> None:
+    """Upstream's kernel needs this before its first launch. ropekit's needs no set-up, so it does nothing."""
+
+
+def rope_forward_triton(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor | None = None,
+    sin: Tensor | None = None,
+    cos_sin_cache: Any = None,
+    positions: Any = None,
+    rope_dim: int = -1,
+    is_neox_style: bool = True,
+) -> tuple[Tensor, Tensor]:
+    """Rotate the first `rope_dim` values of q and k, `[tokens, heads, head_dim]`, with single rounding.
+
+    Each of the two is overwritten and returned if it is contiguous. Otherwise its result is a new, contiguous tensor.
+    Give a packed `cos_sin_cache` `[rows, rope_dim]` and `positions` `[tokens]`, or cos and sin
+    `[tokens, rope_dim / 2]`. The older signature, `(q, k, cos, sin, rope_dim, is_neox_style)`, works too.
+    """
+    if isinstance(cos_sin_cache, int):
+        rope_dim, is_neox_style = cos_sin_cache, is_neox_style if positions is None else positions
+        cos_sin_cache = positions = None
+    try:
+        inplace = q.is_contiguous() and k.is_contiguous()
+    except AttributeError:
+        check_tensors(q=q, k=k)
+        raise
+    outs = (None, None) if inplace else (_destination(q), _destination(k))
+    run(_describe, (rope_dim, is_neox_style, inplace), (q, k, cos, sin, cos_sin_cache, positions, *outs))
+    return (q, k) if inplace else outs  # type: ignore[return-value]
+
+
+def _destination(x: Tensor) -> Tensor:
+    return x if x.is_contiguous() else torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+def _describe(
+    settings: Any, q: Tensor, k: Tensor, cos: Any, sin: Any, table: Any, positions: Any, q_out: Any, k_out: Any
+) -> Call:
+    rope_dim, is_neox, inplace = settings
+    check_rank("q", q, 3, "[tokens, heads, head_dim]")
+    if table is not None and positions is not None:
+        cos, sin = unpack(table)
+        if rope_dim not in (-1, table.shape[1]):
+            raise ValueError(f"rope_dim is {rope_dim}, but cos_sin_cache has shape {list(table.shape)}")
+    elif cos is not None and sin is not None:
+        cos, sin, positions = _row_a_token("cos", cos, rope_dim), _row_a_token("sin", sin, rope_dim), None
+    else:
+        raise ValueError("give either cos and sin, or cos_sin_cache and positions")
+    rotary_dim = 2 * cos.shape[-1] if rope_dim == -1 else rope_dim
+    options = Options(rotary_dim=rotary_dim, pairing=pairing(is_neox), inplace=inplace)
+    return Call(options, q, k, cos, sin, positions, q_out=q_out, k_out=k_out)
+
+
+def _row_a_token(name: str, table: Tensor, rope_dim: int) -> Tensor:
+    """Callers pass `[tokens, 1, 1, width]` too, and upstream reads the first `rope_dim / 2` columns."""
+    check_tensors(**{name: table})
+    if table.dim() < 2 or any(size != 1 for size in table.shape[1:-1]) or 2 * table.shape[-1] < rope_dim:
+        raise ValueError(
+            f"{name} has shape {list(table.shape)}, expected [tokens, rope_dim / 2]; rope_dim is {rope_dim}"
+        )
+    table = table.view(table.shape[0], table.shape[-1])
+    return table if rope_dim == -1 else table[:, : rope_dim // 2]

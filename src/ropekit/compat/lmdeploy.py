@@ -1,0 +1,78 @@
+"""The RoPE kernels of `lmdeploy.pytorch.kernels`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from ..core.call import Call, Options
+from ..core.dispatch import run
+from ._shared import check_tensors, pairing, same_dtype
+
+__all__ = ["apply_rotary_pos_emb", "fused_rotary_emb"]
+
+
+def fused_rotary_emb(
+    q: Tensor,
+    k: Tensor,
+    position_ids: Tensor,
+    inv_freq: Tensor,
+    scaling_factor: float,
+    out_q: Tensor | None = None,
+    out_k: Tensor | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Rotate q and k, `[batch, seq, heads, head_dim]`, by `position_ids / scaling_factor * inv_freq`, with no table.
+
+    position_ids is `[batch, seq]` and inv_freq `[head_dim / 2]`. Angles are float32; cos and sin are cast to q's
+    dtype, and rounding is stepwise. The results go to `out_q` and `out_k`, which may be q and k, or to new tensors.
+    """
+    if out_q is q and out_k is k:
+        run(_describe_fused, (scaling_factor, True), (q, k, position_ids, inv_freq, None, None))
+        return q, k
+    new_q, new_k = run(_describe_fused, (scaling_factor, False), (q, k, position_ids, inv_freq, out_q, out_k))
+    return new_q if out_q is None else out_q, new_k if out_k is None else out_k
+
+
+def apply_rotary_pos_emb(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_embed: Tensor | None = None,
+    k_embed: Tensor | None = None,
+    complex_mode: bool = False,
+) -> tuple[Tensor, Tensor]:
+    """Rotate q and k, `[tokens, heads, head_dim]`, by cos and sin, `[tokens, rotary_dim]`.
+
+    `complex_mode` means interleaved pairs, and tables half as wide. Rounding is stepwise if the tables have q's dtype,
+    and single otherwise. The results go to `q_embed` and `k_embed`, which may be q and k, or to new tensors.
+    """
+    if q_embed is q and k_embed is k:
+        run(_describe_tables, (complex_mode, True), (q, k, cos, sin, None, None))
+        return q, k
+    new_q, new_k = run(_describe_tables, (complex_mode, False), (q, k, cos, sin, q_embed, k_embed))
+    return new_q if q_embed is None else q_embed, new_k if k_embed is None else k_embed
+
+
+def _describe_fused(settings: Any, q: Tensor, k: Any, positions: Any, inv_freq: Any, q_out: Any, k_out: Any) -> Call:
+    factor, inplace = settings
+    check_tensors(position_ids=positions, inv_freq=inv_freq)
+    if not isinstance(factor, (int, float)) or not factor > 0:
+        raise ValueError(f"scaling_factor is {factor!r}, expected a positive number")
+    options = Options(position_divisor=float(factor), stepwise=True, inplace=inplace)
+    return Call(options, q, k, positions=positions, inv_freq=inv_freq, q_out=q_out, k_out=k_out)
+
+
+def _describe_tables(settings: Any, q: Tensor, k: Any, cos: Tensor, sin: Tensor, q_out: Any, k_out: Any) -> Call:
+    complex_mode, inplace = settings
+    check_tensors(q=q, cos=cos, sin=sin)
+    if cos.dim() == q.dim():  # a batch of one
+        cos, sin = cos.squeeze(0), sin.squeeze(0)
+    options = Options(
+        rotary_dim=cos.shape[-1] * (2 if complex_mode else 1),
+        pairing=pairing(not complex_mode),
+        stepwise=same_dtype(q, cos),
+        inplace=inplace,
+    )
+    return Call(options, q, k, cos, sin, q_out=q_out, k_out=k_out)
