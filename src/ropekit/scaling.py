@@ -257,7 +257,7 @@ class Llama3(Scaling):
         return tuple(_blend(freq, self.factor, self._share(freq)) for freq in inv_freq)
 
     def _share(self, freq: float) -> float:
-        turns = self.original_max_position_embeddings * freq / math.tau
+        turns = self.original_max_position_embeddings * abs(freq) / math.tau
         if self.high_freq_factor == self.low_freq_factor:  # Llama 4: a step, not a ramp
             return float(turns < self.low_freq_factor)
         return (self.high_freq_factor - turns) / (self.high_freq_factor - self.low_freq_factor)

@@ -1,0 +1,143 @@
+"""Split a config by layer type. Each layer's view has its own sizes and one complete RoPE block."""
+
+from dataclasses import dataclass
+
+from ._model import Model, with_usual_names
+from ._source import Config, warn
+from ._table import ALL_LAYERS, LayerRule
+
+# Keys of a block that do not belong to its scaling.
+SHARED_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved", "interleaved")
+_SHAPE_KEYS = ("head_dim", "qk_rope_head_dim", "num_attention_heads", "num_key_value_heads")
+_SHAPE_SPELLINGS = {
+    "full_attention": {"global_head_dim": "head_dim", "num_global_key_value_heads": "num_key_value_heads"},
+    "sliding_attention": {f"swa_{key}": key for key in _SHAPE_KEYS},
+}
+# Lists with a value per layer, and the key that each value stands for.
+_LISTS = {
+    "rope_theta": "layer_theta",
+    "layer_rope_theta": "layer_theta",
+    "partial_rotary_factors": "partial_rotary_factor",
+    "num_attention_heads_per_layer": "num_attention_heads",
+}
+
+
+@dataclass(frozen=True)
+class Layer:
+    config: Config
+    block: Config
+
+
+def split_layers(model: Model) -> dict[str, list[Layer]]:
+    """The distinct layers that rotate, by layer type; under ALL_LAYERS if nothing sets layer types apart."""
+    stated = stated_layer_types(model.config)
+    changes = _changes_by_layer(model.config)
+    nested, _ = _blocks(model.config)
+    names = list(nested or model.kind.layers)
+    if changes and stated and (names == [ALL_LAYERS] or not nested):
+        names = list(dict.fromkeys(stated))
+    elif set(names) & set(stated):
+        names = [name for name in names if name in stated]
+
+    layers = {}
+    for name in names:
+        own = [changes.get(i, {}) for i, kind in enumerate(stated) if kind == name] or list(changes.values()) or [{}]
+        if "per_layer_config" in model.config and not stated:
+            own.append({})  # It lists only the layers that differ.
+        distinct = {repr(change): change for change in own}.values()
+        if found := [layer for change in distinct if (layer := _layer(model, name, change))]:
+            layers[name] = found
+    if not layers:
+        raise ValueError("this model does not use RoPE: every layer's rope_parameters is null or its rope_theta is 0")
+    return layers
+
+
+def stated_layer_types(config: Config) -> list[str]:
+    kinds = config.get("layer_types", [])
+    if not isinstance(kinds, list) or not all(isinstance(kind, str) for kind in kinds):
+        raise ValueError(f"layer_types must be a list of names, got {kinds!r}")
+    return kinds
+
+
+def _changes_by_layer(config: Config) -> dict[int, Config]:
+    listed = config.get("per_layer_config", {})
+    if not isinstance(listed, dict) or not all(key.isdigit() and isinstance(v, dict) for key, v in listed.items()):
+        raise ValueError(f"per_layer_config must map layer numbers to objects, got {listed!r}")
+    changes = {int(index): with_usual_names(change) for index, change in listed.items()}
+    for key, name in _LISTS.items():
+        if isinstance(values := config.get(key), list):
+            for index, value in enumerate(values):
+                changes.setdefault(index, {})[name] = value
+    return changes
+
+
+def _blocks(config: Config) -> tuple[dict[str, Config | None], Config]:
+    """The blocks by layer type, and the block that names no layer type."""
+    nested: dict[str, Config | None] = {}
+    flat: Config = {}
+    for key in ("rope_parameters", "rope_scaling"):
+        block = config.get(key) or {}
+        if not isinstance(block, dict):
+            raise ValueError(f"{key} must be an object or null, got {block!r}")
+        if any(isinstance(inner, dict) for inner in block.values()):
+            nested |= {name: inner for name, inner in block.items() if inner is None or isinstance(inner, dict)}
+            # transformers leaves these beside the layer types, and reads none of them.
+            for stray in sorted(set(block) - set(nested) - {"rope_type", "type", *SHARED_KEYS}):
+                warn(f"{key} is split by layer type, so its key {stray!r} is not used")
+        else:
+            flat = _overlay(flat, _without_nulls(block))
+    return nested, flat
+
+
+def _overlay(block: Config, scaling: Config) -> Config:
+    """`block` with its scaling replaced, if `scaling` has one."""
+    replaces = any(key not in SHARED_KEYS for key in scaling)
+    return {key: value for key, value in block.items() if key in SHARED_KEYS or not replaces} | scaling
+
+
+def _layer(model: Model, name: str, change: Config) -> Layer | None:
+    rules = model.kind.layers
+    rule = rules.get(name) or rules.get(ALL_LAYERS) or LayerRule()
+    config = dict(model.config)
+    if "per_layer_config" not in config:
+        config |= rule.shape
+        config |= {usual: config[key] for key, usual in _SHAPE_SPELLINGS.get(name, {}).items() if key in config}
+    config = _without_nulls(config | change)
+
+    nested, flat = _blocks(config)
+    if nested.get(name, {}) is None or config.get("layer_theta") == 0:
+        return None
+    if not nested and not change and name not in rules:
+        return None
+    if ALL_LAYERS not in rules:
+        # The base in a block for all layers means what it means at the top of the config.
+        if "rope_theta" in flat:
+            config["rope_theta"] = flat.pop("rope_theta")
+        if "factor" in flat and not any(other.scaled for other in rules.values()):
+            raise ValueError(f"{model.name} needs its scaling under a layer type of rope_parameters: {list(rules)}")
+
+    top = _without_nulls(
+        {"rope_theta": config.get(rule.theta_key or ""), "partial_rotary_factor": config.get("partial_rotary_factor")}
+    )
+    if nested.get(name) is not None:
+        block = top | _without_nulls(nested[name] or {})
+    elif flat and ALL_LAYERS in rules:
+        block = top
+        for key in top.keys() & flat.keys():
+            if top[key] not in (flat[key], rule.fallback.get(key, 10_000)) and "layer_theta" not in config:
+                warn(f"{key} is {top[key]!r} at the top of the config and {flat[key]!r} in its block, which is used")
+    else:
+        block = rule.block | top
+        if "rope_theta" in config and not any(other.theta_key == "rope_theta" for other in rules.values()):
+            warn(f"{model.name} does not read a top-level rope_theta; put it under a layer type of rope_parameters")
+    if rule.scaled:
+        block = _overlay(block, flat)
+    if "layer_theta" in config and not nested:
+        block["rope_theta"] = config["layer_theta"]
+    # An explicit rotary_dim outranks the type's usual share of the head.
+    fallback = {k: v for k, v in rule.fallback.items() if k != "partial_rotary_factor" or "rotary_dim" not in config}
+    return Layer(config, fallback | block)
+
+
+def _without_nulls(config: Config) -> Config:
+    return {key: value for key, value in config.items() if value is not None}
