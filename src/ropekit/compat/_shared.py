@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from ..core.call import Call, Options
+from ..core.call import Call
 
 
 def check_tensors(**named: Any) -> None:
@@ -30,19 +33,35 @@ def same_dtype(x: Any, table: Any) -> bool:
     return isinstance(x, Tensor) and isinstance(table, Tensor) and x.dtype == table.dtype
 
 
-def with_heads(name: str, x: Any, token_rank: int, head_size: int) -> Any:
-    """`[tokens..., heads * head_size]` or `[tokens..., heads, head_size]` as the latter. None stays None."""
+def contiguous_destination(x: Any) -> Any:
+    """Where the result goes for a kernel that works in place on `x.contiguous()`."""
+    if not isinstance(x, Tensor) or x.is_contiguous():
+        return x
+    return torch.empty_like(x, memory_format=torch.contiguous_format)
+
+
+def with_heads(name: str, x: Any, tokens: Sequence[int], head_size: int) -> Any:
+    """`[tokens..., heads * head_size]` or `[tokens..., heads, head_size]` as the latter. None stays None.
+
+    Engines flatten the token axes of positions and of x independently, so either may have fewer.
+    """
     if x is None:
         return None
     check_tensors(**{name: x})
     if not isinstance(head_size, int) or head_size <= 0:
         raise ValueError(f"head_size is {head_size!r}, expected a positive int")
-    if x.dim() == token_rank + 1 and x.shape[-1] % head_size == 0:
-        return x.view(*x.shape[:-1], x.shape[-1] // head_size, head_size)
-    if x.dim() == token_rank + 2 and x.shape[-1] == head_size:
-        return x
+    for rank in (len(tokens), x.dim() - 1, x.dim() - 2):
+        if rank == x.dim() - 1 and rank > 0 and x.shape[-1] % head_size == 0:
+            heads = x.shape[-1] // head_size
+        elif rank == x.dim() - 2 and rank > 0 and x.shape[-1] == head_size:
+            heads = x.shape[-2]
+        else:
+            continue
+        own = tuple(x.shape[:rank])
+        if own == tuple(tokens) if rank == len(tokens) else math.prod(own) == math.prod(tokens):
+            return x.view(*tokens, heads, head_size)
     raise ValueError(
-        f"{name} has shape {list(x.shape)}, expected the {token_rank} token axes of positions, "
+        f"{name} has shape {list(x.shape)}, expected the token axes of positions, {list(tokens)}, "
         f"then [heads * {head_size}] or [heads, {head_size}]"
     )
 
@@ -69,17 +88,21 @@ def unpack(cos_sin_cache: Any) -> tuple[Tensor, Tensor]:
     return cos_sin_cache[:, :pairs], cos_sin_cache[:, pairs:]
 
 
-def flat_call(
-    options: Options, head_size: int, positions: Any, query: Any, key: Any, cos: Tensor, sin: Tensor, offsets: Any
-) -> Call:
-    """The call of the serving engines: heads may be flat, and the table has a value for each pair."""
-    check_tensors(positions=positions, query=query)
-    tokens = positions.shape[options.axes is not None :]
+def flat_call(call: Call, head_size: int) -> Call:
+    """Complete a serving engine's call: its heads may be flat, and its table, a value a pair, sets rotary_dim."""
+    check_tensors(positions=call.positions, query=call.q)
+    tokens = call.positions.shape[0 if call.options.axes is None else 1 :]
+    offsets = call.offsets
     if offsets is not None:
         check_tensors(offsets=offsets)
-        if offsets.shape != tokens:
-            if offsets.dim() != 1 or offsets.numel() != tokens.numel():
-                raise ValueError(f"offsets has shape {list(offsets.shape)}, expected one a position: {list(tokens)}")
-            offsets = offsets.view(tokens)
-    q, k = with_heads("query", query, len(tokens), head_size), with_heads("key", key, len(tokens), head_size)
-    return Call(options._replace(rotary_dim=2 * cos.shape[-1]), q, k, cos, sin, positions, offsets)
+        if offsets.shape != tokens and offsets.shape != (math.prod(tokens),):
+            raise ValueError(f"offsets has shape {list(offsets.shape)}, expected one a position: {list(tokens)}")
+        offsets = offsets.view(tokens)
+    return call._replace(
+        options=call.options._replace(rotary_dim=2 * call.cos.shape[-1]),
+        q=with_heads("query", call.q, tokens, head_size),
+        k=with_heads("key", call.k, tokens, head_size),
+        q_out=with_heads("query", call.q_out, tokens, head_size),
+        k_out=with_heads("key", call.k_out, tokens, head_size),
+        offsets=offsets,
+    )

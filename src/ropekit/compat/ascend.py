@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from ..core.call import Call, Options
 from ..core.dispatch import run
-from ._shared import check_rank, check_tensors, pairing, unpack
+from ._shared import check_rank, check_tensors, contiguous_destination, pairing, unpack
 
 __all__ = ["init_device_properties_triton", "rope_forward_triton"]
 
@@ -37,18 +36,11 @@ def rope_forward_triton(
     if isinstance(cos_sin_cache, int):
         rope_dim, is_neox_style = cos_sin_cache, is_neox_style if positions is None else positions
         cos_sin_cache = positions = None
-    try:
-        inplace = q.is_contiguous() and k.is_contiguous()
-    except AttributeError:
-        check_tensors(q=q, k=k)
-        raise
-    outs = (None, None) if inplace else (_destination(q), _destination(k))
+    q_out, k_out = contiguous_destination(q), contiguous_destination(k)
+    inplace = q_out is q and k_out is k
+    outs = (None, None) if inplace else (q_out, k_out)
     run(_describe, (rope_dim, is_neox_style, inplace), (q, k, cos, sin, cos_sin_cache, positions, *outs))
-    return (q, k) if inplace else outs  # type: ignore[return-value]
-
-
-def _destination(x: Tensor) -> Tensor:
-    return x if x.is_contiguous() else torch.empty_like(x, memory_format=torch.contiguous_format)
+    return q_out, k_out
 
 
 def _describe(

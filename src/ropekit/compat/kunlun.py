@@ -1,0 +1,192 @@
+"""The RoPE calls of vLLM-Kunlun. Importing this module patches nothing, and reads no environment variable.
+
+Every `cos_sin_cache` may have any of Kunlun's three layouts:
+
+    "packed"       [rows, rotary_dim]          cosines, then sines
+    "multi_lora"   [1, 1, rows, rotary_dim]    the same
+    "fused"        [2, 1, rows, rotary_dim]    the cosines twice; the sines twice
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import axes
+from ..core.call import Call, Options
+from ..core.dispatch import run
+from ._shared import check_tensors, contiguous_destination, flat_call, pairing, same_dtype, split_qkv, unpack
+from .vllm._forward import sections_of, table_of
+
+__all__ = [
+    "Split_Norm_Rope",
+    "batched_rotary_embedding",
+    "convert_table",
+    "mrotary_embedding_fwd_v0",
+    "rotary_embedding",
+    "vllm_kunlun_forward_cuda",
+    "vllm_kunlun_mrope_forward_cuda",
+]
+
+
+def Split_Norm_Rope(
+    qkv: Tensor,
+    cos_sin_cache: Tensor,
+    q_norm_weight: Tensor,
+    k_norm_weight: Tensor,
+    positions: Tensor,
+    max_position_embeddings: int,
+    q_head_num: int,
+    kv_head_num: int,
+    head_dim: int,
+    partial_rotary_factor: float = 1.0,
+    *,
+    eps: float = 1e-6,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Split qkv into new q, k and v, `[tokens, heads * head_dim]`, normalising and rotating q and k, in one launch.
+
+    qkv is `[tokens, (q_head_num + 2 * kv_head_num) * head_dim]`, the weights `[head_dim]` and positions `[tokens]`.
+    Pairs are NeoX's, and rounding is single. The table's shape gives its rows, so `max_position_embeddings` is not
+    needed. The vendor's kernel does not publish its RMSNorm epsilon: 1e-6 is an assumption, so pass the model's `eps`.
+    """
+    check_tensors(qkv=qkv)
+    q = qkv.new_empty((*qkv.shape[:1], q_head_num * head_dim))
+    k = qkv.new_empty((*qkv.shape[:1], kv_head_num * head_dim))
+    v = torch.empty_like(k)
+    settings = (q_head_num, kv_head_num, head_dim, partial_rotary_factor, eps)
+    run(_describe_split, settings, (qkv, cos_sin_cache, q_norm_weight, k_norm_weight, positions, q, k, v))
+    return q, k, v
+
+
+def rotary_embedding(
+    positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox_style: bool
+) -> tuple[Tensor, Any]:
+    """Rotate query and key, with the shapes and rounding of vLLM's `rotary_embedding`, and return the results.
+
+    Each of the two is overwritten if it is contiguous. Otherwise its result is a new, contiguous tensor.
+    """
+    q_out, k_out = contiguous_destination(query), contiguous_destination(key)
+    outs = (None, None) if q_out is query and k_out is key else (q_out, k_out)
+    run(_describe, (head_size, is_neox_style, None, None), (positions, query, key, cos_sin_cache, None, *outs))
+    return q_out, k_out
+
+
+def batched_rotary_embedding(
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor | None,
+    head_size: int,
+    cos_sin_cache: Tensor,
+    is_neox_style: bool,
+    rot_dim: int,
+    offsets: Tensor,
+) -> None:
+    """Overwrite query and key, whatever their strides, with their rotation by row `positions + offsets`."""
+    tensors = (positions, query, key, cos_sin_cache, offsets, None, None)
+    run(_describe, (head_size, is_neox_style, rot_dim, None), tensors)
+
+
+def mrotary_embedding_fwd_v0(
+    query: Tensor,
+    key: Tensor,
+    positions: Tensor,
+    cos_sin_cache: Tensor,
+    mrope_interleaved: bool,
+    head_size: int,
+    rotary_dim: int,
+    section_t: int,
+    section_h: int,
+    section_w: int,
+) -> tuple[Tensor, Tensor]:
+    """New query and key, rotated in NeoX's pairs by positions `[3, tokens]`, rounded as in `rotary_embedding`."""
+    sections = axes.interleaved if mrope_interleaved else axes.chunked, (section_t, section_h, section_w)
+    return _rotate_copies((head_size, True, rotary_dim, sections), positions, query, key, cos_sin_cache)
+
+
+def vllm_kunlun_forward_cuda(
+    self: Any, positions: Tensor, query: Tensor, key: Tensor | None = None, offsets: Tensor | None = None
+) -> tuple[Tensor, Any]:
+    """A `forward` for a `RotaryEmbedding`, vLLM's or ropekit's, on `rotary_embedding` and its batched form."""
+    arguments = (positions, query, key, self.head_size, table_of(self, query), self.is_neox_style)
+    if offsets is None:
+        return rotary_embedding(*arguments)
+    batched_rotary_embedding(*arguments, self.rotary_dim, offsets)
+    return query, key
+
+
+def vllm_kunlun_mrope_forward_cuda(
+    self: Any, positions: Tensor, query: Tensor, key: Tensor | None = None
+) -> tuple[Tensor, Any]:
+    """A `forward` for an `MRotaryEmbedding` that returns new tensors. It keeps the layer's pairing and interleaving."""
+    settings = (self.head_size, self.is_neox_style, self.rotary_dim, sections_of(self, positions))
+    return _rotate_copies(settings, positions, query, key, table_of(self, query))
+
+
+def convert_table(cos_sin_cache: Tensor, layout: str) -> Tensor:
+    """A new table with the same values, scaled frequencies included, as "packed", "multi_lora" or "fused"."""
+    cos, sin = _cos_sin(cos_sin_cache, None)
+    if layout == "fused":
+        return torch.stack([cos, sin]).repeat(1, 1, 2).unsqueeze(1)
+    if layout not in ("packed", "multi_lora"):
+        raise ValueError(f"layout is {layout!r}, expected 'packed', 'multi_lora' or 'fused'")
+    packed = torch.cat([cos, sin], -1)
+    return packed if layout == "packed" else packed[None, None]
+
+
+def _rotate_copies(settings: Any, positions: Tensor, query: Tensor, key: Any, table: Tensor) -> tuple[Tensor, Any]:
+    check_tensors(query=query)
+    q_out, k_out = torch.empty_like(query), torch.empty_like(key) if isinstance(key, Tensor) else None
+    run(_describe, settings, (positions, query, key, table, None, q_out, k_out))
+    return q_out, k_out
+
+
+def _cos_sin(table: Tensor, rotary_dim: int | None) -> tuple[Tensor, Tensor]:
+    check_tensors(cos_sin_cache=table)
+    if table.dim() < 2 or tuple(table.shape[:-2]) not in ((), (1, 1), (2, 1)):
+        raise ValueError(
+            f"cos_sin_cache has shape {list(table.shape)}, "
+            "expected [rows, rotary_dim], [1, 1, rows, rotary_dim] or [2, 1, rows, rotary_dim]"
+        )
+    if rotary_dim is not None and table.shape[-1] != rotary_dim:
+        raise ValueError(f"cos_sin_cache has shape {list(table.shape)}, but rotary_dim is {rotary_dim}")
+    if table.dim() == 4 and table.shape[0] == 2:
+        return unpack(table[0, 0])[0], unpack(table[1, 0])[0]
+    return unpack(table if table.dim() == 2 else table[0, 0])
+
+
+def _describe(
+    settings: Any, positions: Tensor, query: Tensor, key: Any, table: Tensor, offsets: Any, q_out: Any, k_out: Any
+) -> Call:
+    head_size, is_neox, rotary_dim, sections = settings
+    options = Options(
+        pairing=pairing(is_neox),
+        axes=sections and sections[0](sections[1]),
+        stepwise=same_dtype(query, table),
+        inplace=q_out is None,
+    )
+    call = Call(options, query, key, *_cos_sin(table, rotary_dim), positions, offsets, q_out=q_out, k_out=k_out)
+    return flat_call(call, head_size)
+
+
+def _describe_split(
+    settings: Any, qkv: Tensor, table: Tensor, q_weight: Any, k_weight: Any, positions: Tensor, *outs: Tensor
+) -> Call:
+    q_heads, kv_heads, head_dim, share, eps = settings
+    check_tensors(q_norm_weight=q_weight, k_norm_weight=k_weight, positions=positions)
+    q, k, v = split_qkv(qkv, q_heads, kv_heads, kv_heads, head_dim)
+    rotary_dim = int(head_dim * share)
+    return Call(
+        Options(rotary_dim=rotary_dim, eps=float(eps)),
+        q,
+        k,
+        *_cos_sin(table, rotary_dim),
+        positions,
+        q_weight=q_weight,
+        k_weight=k_weight,
+        q_out=outs[0].view(q.shape),
+        k_out=outs[1].view(k.shape),
+        v=v,
+        v_out=outs[2].view(v.shape),
+    )

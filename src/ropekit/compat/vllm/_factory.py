@@ -1,0 +1,146 @@
+"""`get_rope`: the layer that vLLM builds from a config's `rope_parameters`."""
+
+from __future__ import annotations
+
+import functools
+import math
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from ... import scaling
+from ._layers import (
+    DynamicNTKScalingRotaryEmbedding,
+    LinearScalingRotaryEmbedding,
+    MRotaryEmbedding,
+    RotaryEmbedding,
+    YaRNScalingRotaryEmbedding,
+)
+
+_ORIGINAL = "original_max_position_embeddings"
+_DEEPSEEK_KEYS = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+_OLD_TYPES = {"mrope": "default", "su": "longrope"}
+
+_built: dict[tuple[Any, ...], RotaryEmbedding] = {}
+
+
+def _also_older_arguments(function: Callable[..., RotaryEmbedding]) -> Callable[..., RotaryEmbedding]:
+    def older(
+        head_size: int,
+        rotary_dim: int,
+        max_position: int,
+        base: float,
+        is_neox_style: bool = True,
+        rope_scaling: dict[str, Any] | None = None,
+        dtype: torch.dtype | None = None,
+        partial_rotary_factor: float = 1.0,
+    ) -> RotaryEmbedding:
+        parameters = {**(rope_scaling or {}), "rope_theta": base, "rope_dim": int(rotary_dim * partial_rotary_factor)}
+        return function(head_size, max_position, is_neox_style, parameters, dtype)
+
+    @functools.wraps(function)
+    def either(*args: Any, **kwargs: Any) -> RotaryEmbedding:
+        is_older = "base" in kwargs or (len(args) > 3 and isinstance(args[3], (int, float)))
+        return (older if is_older else function)(*args, **kwargs)
+
+    return either
+
+
+@_also_older_arguments
+def get_rope(
+    head_size: int,
+    max_position: int,
+    is_neox_style: bool = True,
+    rope_parameters: dict[str, Any] | None = None,
+    dtype: torch.dtype | None = None,
+    mrope_positions_factor: int = 4,
+) -> RotaryEmbedding:
+    """The layer for a config's `rope_parameters`. Equal arguments give the same object.
+
+    The older `(head_size, rotary_dim, max_position, base, is_neox_style, rope_scaling, dtype)` works too. A key that
+    the rope type does not read is named in a warning.
+    """
+    dtype = dtype or torch.get_default_dtype()
+    unread = {name: value for name, value in (rope_parameters or {}).items() if value is not None}
+    frozen = frozenset((name, tuple(value) if isinstance(value, list) else value) for name, value in unread.items())
+    key = (head_size, max_position, is_neox_style, frozen, dtype, mrope_positions_factor)
+    if key not in _built:
+        try:
+            layer = _build(head_size, max_position, is_neox_style, unread, dtype, mrope_positions_factor)
+        except KeyError as missing:
+            raise ValueError(f"rope_parameters lacks {missing}, which its rope type needs: {rope_parameters}") from None
+        if unread:
+            warnings.warn(f"get_rope, like vLLM's, does not read {sorted(unread)} of {rope_parameters}", stacklevel=3)
+        _built[key] = layer
+    return _built[key]
+
+
+def _build(
+    head_size: int, length: int, is_neox: bool, unread: dict[str, Any], dtype: torch.dtype, positions_factor: int
+) -> RotaryEmbedding:
+    """Takes each key that it reads out of `unread`."""
+    for name in ("use_fope", "is_deepseek_v4"):
+        if unread.pop(name, False):
+            raise NotImplementedError(f"rope_parameters sets {name}, which ropekit's get_rope does not support")
+    kind = unread.pop("rope_type", unread.pop("type", "default"))
+    kind = _OLD_TYPES.get(kind, kind)
+    base, share = unread.pop("rope_theta", 10_000), unread.pop("partial_rotary_factor", 1.0)
+    if not 0 < share <= 1:
+        raise ValueError(f"partial_rotary_factor is {share}, expected a number above 0 and at most 1")
+    rotary_dim = unread.pop("rope_dim", None) or int(head_size * share)
+    original = unread.pop(_ORIGINAL) if kind == "yarn" else length
+    common = (head_size, rotary_dim, original, base, is_neox)
+
+    yarn = _take(unread, *_DEEPSEEK_KEYS, "attention_factor", "truncate") if kind == "yarn" else {}
+    if kind in ("default", "yarn") and "mrope_section" in unread:
+        factor = unread.pop("factor") if kind == "yarn" else None
+        mrope = _take(unread, "mrope_section", "mrope_interleaved")
+        return MRotaryEmbedding(
+            *common, dtype, positions_factor=positions_factor, scaling_factor=factor, **mrope, **yarn
+        )
+    if kind == "default":
+        return RotaryEmbedding(*common, dtype)
+    if kind == "yarn":
+        return YaRNScalingRotaryEmbedding(*common, unread.pop("factor"), dtype, **yarn)
+    if kind == "linear":
+        return LinearScalingRotaryEmbedding(*common, unread.pop("factor"), dtype)
+    if kind == "dynamic" and "alpha" not in unread:
+        trained, factor = unread.pop("max_trained_positions", length), unread.pop("factor")
+        return DynamicNTKScalingRotaryEmbedding(head_size, rotary_dim, length, trained, base, is_neox, factor, dtype)
+
+    part: tuple[scaling.Scaling, int]
+    if kind == "proportional":  # The half pair more keeps the share from rounding down to one pair fewer.
+        part = scaling.Proportional(1.0, min((rotary_dim // 2 + 0.5) / (head_size // 2), 1.0)), length
+        rotary_dim = head_size
+    else:
+        part = _scaling_and_rows(kind, unread, length)
+    layer = RotaryEmbedding(head_size, rotary_dim, length, base, is_neox, dtype, init_cache=False)
+    layer._build_table(part)
+    return layer
+
+
+def _scaling_and_rows(kind: str, unread: dict[str, Any], length: int) -> tuple[scaling.Scaling, int]:
+    if kind == "dynamic":
+        return scaling.Ntk(unread.pop("alpha")), length
+    if kind == "ntk":
+        return scaling.Ntk(unread.pop("factor"), mixed_b=unread.pop("mixed_b", 1.0)), length
+    if kind == "llama3":
+        bands = {name: unread.pop(name) for name in ("low_freq_factor", "high_freq_factor")}
+        return scaling.Llama3(unread.pop("factor"), unread.pop(_ORIGINAL), **bands), length
+    if kind in ("deepseek_yarn", "deepseek_llama_scaling"):
+        factor, original = unread.pop("factor"), unread.pop(_ORIGINAL)
+        return scaling.Yarn(factor, original, **_take(unread, *_DEEPSEEK_KEYS)), math.ceil(original * factor)
+    if kind == "longrope":
+        original, short, long = unread.pop(_ORIGINAL), unread.pop("short_factor"), unread.pop("long_factor")
+        mscales = _take(unread, "short_mscale", "long_mscale")
+        return scaling.LongRope(length / original, original, short, long, **mscales), length
+    raise ValueError(
+        f"rope_type is {kind!r}, expected default, linear, dynamic, ntk, yarn, deepseek_yarn, "
+        "deepseek_llama_scaling, llama3, longrope or proportional"
+    )
+
+
+def _take(unread: dict[str, Any], *names: str) -> dict[str, Any]:
+    return {name: unread.pop(name) for name in names if name in unread}
