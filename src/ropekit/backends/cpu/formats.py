@@ -1,0 +1,84 @@
+"""Between each dtype's bits and the floats that kernels compute in. Every cast rounds as PyTorch's does."""
+
+from __future__ import annotations
+
+import math
+
+import torch
+
+from ...core.call import FP8
+from .ir import Value
+
+_BFLOAT16_NAN = 0xFFFF  # what PyTorch's vectorised cast makes of every NaN
+_HIGH_HALF = 0xFFFF0000
+
+
+def storage_kind(dtype: torch.dtype) -> str:
+    return f"i{8 * dtype.itemsize}"
+
+
+def float_kind(dtype: torch.dtype) -> str:
+    return "double" if dtype == torch.float64 else "float"
+
+
+def decode(bits: Value, dtype: torch.dtype) -> Value:
+    """The exact value: a float, a double, or for integers an i64."""
+    if dtype == torch.bfloat16:
+        return (bits.cast("zext", "i32") << 16).view("float")
+    if dtype == torch.float16:
+        return bits.view("half").to("float")
+    return bits.view(float_kind(dtype)) if dtype.is_floating_point else bits.cast("sext", "i64")
+
+
+def encode(x: Value, dtype: torch.dtype) -> Value:
+    x = x.to(float_kind(dtype))
+    if dtype == torch.bfloat16:
+        return (_round_high_half(x) >> 16).cast("trunc", "i16")
+    if dtype in FP8:
+        return _saturate_to_fp8(x, dtype)
+    return (x.to("half") if dtype == torch.float16 else x).bits()
+
+
+def rounded(x: Value, dtype: torch.dtype) -> Value:
+    if dtype == torch.bfloat16:
+        return (_round_high_half(x.to("float")) & _HIGH_HALF).view("float")
+    return decode(encode(x, dtype), dtype)
+
+
+def evens_then_odds(x: Value) -> Value:
+    return x.pick([*range(0, x.lanes, 2), *range(1, x.lanes, 2)])
+
+
+def decode_split(bits: Value, dtype: torch.dtype) -> Value:
+    """As `decode`, with the even elements first. bfloat16 comes apart that way with a shift and a mask."""
+    if dtype != torch.bfloat16:
+        return evens_then_odds(decode(bits, dtype))
+    words = bits.view("i32")
+    return (words << 16).join(words & _HIGH_HALF).view("float")
+
+
+def encode_split(x: Value, dtype: torch.dtype) -> Value:
+    if dtype != torch.bfloat16:
+        return encode(x.pick([lane // 2 + lane % 2 * (x.lanes // 2) for lane in range(x.lanes)]), dtype)
+    even, odd = (_round_high_half(half) for half in x.to("float").halves())
+    return ((even >> 16) | (odd & _HIGH_HALF)).view("i16")
+
+
+def _round_high_half(x: Value) -> Value:
+    """Bits whose high half is the nearest bfloat16, ties to even."""
+    bits = x.bits()
+    return (bits + ((bits >> 16) & 1) + 0x7FFF).replace(x.test("!=", x), _BFLOAT16_NAN << 16)
+
+
+def _saturate_to_fp8(x: Value, dtype: torch.dtype) -> Value:
+    info = torch.finfo(dtype)
+    dropped = 23 + int(math.log2(info.eps))  # bits of the mantissa
+    size = x.call("fabs")
+    size = size.replace(size.test(">", info.max), info.max)
+
+    bits = size.bits() - ((126 + int(math.log2(info.tiny))) << 23)
+    code = (bits + ((bits >> dropped) & 1) + ((1 << (dropped - 1)) - 1)) >> dropped
+    # Adding a float whose last bit is worth the smallest subnormal does the rounding.
+    anchor = size.like(info.tiny * info.eps * 2**23)
+    code = code.replace(size.test("<", info.tiny), (size + anchor).bits() - anchor.bits())
+    return (code.replace(x.test("!=", x), 0x7F) | ((x.bits() >> 24) & 0x80)).cast("trunc", "i8")
