@@ -2,8 +2,21 @@
 
 from . import axes, scaling
 from .backends import SlowPathWarning, use_backend
+from .integrations.transformers import PatchReport, patch, unpatch
 from .options import QKNorm, Store
 from .rope import Rope
 from .rotation import rotate
 
-__all__ = ["QKNorm", "Rope", "SlowPathWarning", "Store", "axes", "rotate", "scaling", "use_backend"]
+__all__ = [
+    "PatchReport",
+    "QKNorm",
+    "Rope",
+    "SlowPathWarning",
+    "Store",
+    "axes",
+    "patch",
+    "rotate",
+    "scaling",
+    "unpatch",
+    "use_backend",
+]

@@ -1,0 +1,1 @@
+"""Ways into other frameworks that need no change to their code."""
