@@ -58,10 +58,19 @@ def decode_split(bits: Value, dtype: torch.dtype) -> Value:
 
 
 def encode_split(x: Value, dtype: torch.dtype) -> Value:
+    """The way back, for results of arithmetic: their NaNs are quiet, and so show in the high half."""
     if dtype != torch.bfloat16:
         return encode(x.pick([lane // 2 + lane % 2 * (x.lanes // 2) for lane in range(x.lanes)]), dtype)
-    even, odd = (_round_high_half(half) for half in x.to("float").halves())
-    return ((even >> 16) | (odd & _HIGH_HALF)).view("i16")
+    # Rounding the halves of both vectors together takes fewer instructions than `_round_high_half` on each.
+    even, odd = x.to("float").bits().halves()
+    mask = x.f.opaque(_HIGH_HALF, "i32", even.lanes)  # LLVM would turn the blends into slower shuffles of words.
+    high, low = _blend(even >> 16, odd, mask).view("i16"), _blend(even, odd << 16, mask).view("i16")
+    nearest = high.replace((low | (high & 1)).test("unsigned >", 0x8000), high + 1)
+    return nearest.replace((high & 0x7FFF).test(">", 0x7F80), _BFLOAT16_NAN)
+
+
+def _blend(a: Value, b: Value, mask: Value) -> Value:
+    return a ^ ((a ^ b) & mask)
 
 
 def _round_high_half(x: Value) -> Value:
@@ -73,8 +82,7 @@ def _round_high_half(x: Value) -> Value:
 def _saturate_to_fp8(x: Value, dtype: torch.dtype) -> Value:
     info = torch.finfo(dtype)
     dropped = 23 + int(math.log2(info.eps))  # bits of the mantissa
-    size = x.call("fabs")
-    size = size.replace(size.test(">", info.max), info.max)
+    size = x.call("fabs").at_most(info.max)
 
     bits = size.bits() - ((126 + int(math.log2(info.tiny))) << 23)
     code = (bits + ((bits >> dropped) & 1) + ((1 << (dropped - 1)) - 1)) >> dropped

@@ -8,10 +8,12 @@ import torch
 
 from . import angles, formats
 from .ir import Value
-from .rows import LANES, Pairs, Row, Sum
+from .rows import LANES, Normed, Pairs, Row, Sum, copy
 from .variant import Arguments, Token
 
+NORMED_TOGETHER = 8  # One head alone would wait for its own sum, root and division.
 CACHE_LINE = 64
+PREFETCH_DISTANCE = 4096
 MAX_PREFETCHED = 1024  # bytes of a head; the processor sees longer runs coming by itself
 
 
@@ -20,10 +22,10 @@ class Heads:
         self.args, self.f, self.variant = args, args.f, args.variant
         self.token = Token(args, index)
         ends = self.variant.pairing, self.variant.out_pairing
-        # The norm's backward applies the rotation's transpose, which `prepare` has asked for.
         self.source_pairing, self.result_pairing = ends[::-1] if self.variant.transpose else ends
         # Where bfloat16 need not be split into even and odd elements, doing so still saves every shuffle.
         self.split = args.operands["q"].dtype == torch.bfloat16 and "interleaved" not in ends
+        self.places = {name: self._place(name) for name in "kv" if f"{name}_cache" in args}
         self.coefficients: list[Row] = []
         for start, lanes, split in self._pair_blocks():
             values = angles.coefficients(args, self.token, start, lanes)
@@ -34,33 +36,31 @@ class Heads:
     def forward(self) -> None:
         args, row = self.args, self.token.row
         if self.variant.pairing == "across":
-            for head in self._each_head("q"):
-                self._rotate_pairs(Pairs(row("q", head), row("k", head)), Pairs(row("q_out", head), row("k_out", head)))
+            for head, q in self._each_head("q"):
+                self._prefetch("k", head)
+                self._rotate_pairs(Pairs(q, row("k", head)), Pairs(row("q_out", head), row("k_out", head)))
         else:
             for name in filter(args.__contains__, "qk"):
                 self._forward(name)
         if "v_out" in args:
-            for head in self._each_head("v"):
-                row("v", head).copy_to(row("v_out", head), args.operands["v"].width)
+            for head, v in self._each_head("v"):
+                copy(v, row("v_out", head), args.operands["v"].width)
         if "v_cache" in args:
             with self.f.when(self._is_stored()):
-                for head in self._each_head("v"):
-                    self._store("v", head, row("v", head))
+                for head, v in self._each_head("v"):
+                    self._store("v", head, v)
 
     def backward(self, chunk: Value) -> None:
         for name in filter(self.args.__contains__, "qk"):
-            for head in self._each_head(name):
-                self._norm_backward(name, head, chunk)
+            for head, normed in self._each_normed(name):
+                self._norm_backward(name, head, normed, chunk)
 
     def _forward(self, name: str) -> None:
         args, operand = self.args, self.args.operands[name]
         kept, cached = f"{name}_out" in args, f"{name}_cache" in args
         if not kept and not cached:
             return
-        for head in self._each_head(name):
-            x = self.token.row(name, head)
-            if "eps" in args:
-                x = self._normed(name, head, x)
+        for head, x in self._each_normed(name) if "eps" in args else self._each_head(name):
             if kept:
                 result = self.token.row(f"{name}_out", head)
             else:
@@ -70,19 +70,41 @@ class Heads:
                 with self.f.when(self._is_stored()):
                     self._store(name, head, result)
 
-    def _each_head(self, name: str) -> Iterator[Value]:
-        for head in self.f.range(0, self.args.get(f"{name}.shape", 0)):
-            self._prefetch(name, head)
-            yield head
+    def _each_head(self, name: str, *span: Value) -> Iterator[tuple[Value, Row]]:
+        start, stop = span or (0, self.args.get(f"{name}.shape", 0))
+        for head in self.f.range(start, stop):
+            for walked in (name, f"{name}_grad") if self.variant.inplace else (name, f"{name}_grad", f"{name}_out"):
+                if walked in self.args:
+                    self._prefetch(walked, head)
+            yield head, self.token.row(name, head)
+
+    def _each_normed(self, name: str) -> Iterator[tuple[Value, Normed]]:
+        args, f, heads = self.args, self.f, self.args.get(f"{name}.shape", 0)
+        sums, scales = self._scratch(NORMED_TOGETHER), self._scratch(NORMED_TOGETHER)
+        sums.store(0, f.constant(1, args.kind, NORMED_TOGETHER))
+        for first in f.range(0, heads, NORMED_TOGETHER):
+            stop = (first + NORMED_TOGETHER).at_most(heads)
+            for head in f.range(first, stop):
+                sums.store(head - first, self._sum_of_squares(self.token.row(name, head), args.operands[name].width))
+            means = sums.load(0, NORMED_TOGETHER) / args.operands[name].width
+            scales.store(0, means.like(1) / (means + args.number("eps", args.kind)).call("sqrt"))
+            for head, x in self._each_head(name, first, stop):
+                weight = self.token.row(f"{name}_weight", head) if f"{name}_weight" in args else None
+                yield head, Normed(x, scales.load(head - first), weight, args.number("weight_offset", args.kind))
 
     def _prefetch(self, name: str, head: Value) -> None:
-        """Ask for the next token's head, since the processor's own prefetcher stops at every page's end."""
-        operand = self.args.operands[name]
+        """Ask for a head whose turn comes soon, since the processor's own prefetcher stops at every page's end."""
+        args, operand = self.args, self.args.operands[name]
         size = operand.width * operand.dtype.itemsize
-        if operand.dense and size <= MAX_PREFETCHED:
-            ahead = self.token.row(name, head).address(self.args.get(f"{name}.token_strides", -1))
-            for offset in range(0, size, CACHE_LINE):
-                ahead.at(offset, "i8").prefetch()
+        if not operand.dense or not 0 < size <= MAX_PREFETCHED:
+            return
+        heads, lead = args.get(f"{name}.shape", 0), PREFETCH_DISTANCE // size
+        later = head + heads.at_most(lead)
+        wraps = later.test(">=", heads)
+        row = self.token.row(name, later.replace(wraps, later - heads))
+        first = row.address(self.f.integer(0).replace(wraps, args.get(f"{name}.token_strides", -1)))
+        for offset in range(0, size, CACHE_LINE):
+            first.at(offset, "i8").prefetch()
 
     def _scratch(self, width: int) -> Row:
         return Row.scratch(self.f, self.args.arithmetic, width)
@@ -91,17 +113,17 @@ class Heads:
         for start, lanes in self.f.blocks(self.variant.pairs, 2 * LANES if self.split else LANES):
             yield start, lanes, self.split and lanes % 2 == 0
 
-    def _rotate(self, name: str, x: Row, result: Row, rest_is_there: bool = False) -> None:
+    def _rotate(self, name: str, x: Row | Normed, result: Row, rest_is_there: bool = False) -> None:
         pairs, width = self.variant.pairs, self.args.operands[name].width
         start = self.variant.starts[name == "k"]
         end = start + 2 * pairs
         if not rest_is_there:
-            x.copy_to(result, start)
-            x.after(end).copy_to(result.after(end), width - end)
+            copy(x, result, start)
+            copy(x.after(end), result.after(end), width - end)
         span = x.after(start)
         if self.source_pairing != self.result_pairing:  # In place, results would land on values not yet read.
-            span = Row.scratch(self.f, x.dtype, 2 * pairs)
-            x.after(start).copy_to(span, 2 * pairs)
+            span = self._scratch(2 * pairs)
+            copy(x.after(start), span, 2 * pairs)
         self._rotate_pairs(
             Pairs.of(span, self.source_pairing, pairs), Pairs.of(result.after(start), self.result_pairing, pairs)
         )
@@ -121,56 +143,44 @@ class Heads:
                 y1, y2 = step(y1), step(y2)
             result.store(start, y1, y2, split)
 
-    def _with_inverse_rms(self, x: Row, width: int) -> tuple[Row, Value]:
-        """A copy of a head in the arithmetic's dtype, and its scale."""
-        copy, squares = self._scratch(width), Sum(self.f, self.args.arithmetic)
-        for start, lanes in self.f.blocks(width, LANES):
-            values = x.load(start, lanes).to(self.args.kind)
-            copy.store(start, values)
+    def _sum_of_squares(self, x: Row, width: int) -> Value:
+        squares = Sum(self.f, self.args.arithmetic)
+        for start, lanes in self.f.blocks(width, Sum.LANES):
+            values = x.load(start, lanes, split=x.dtype == torch.bfloat16 and lanes % 2 == 0).to(self.args.kind)
             squares.add(values * values)
-        rms = (squares.total() / width + self.args.number("eps", self.args.kind)).call("sqrt")
-        return copy, rms.like(1) / rms
+        return squares.total()
 
-    def _weighted(self, name: str, head: Value, start: Value, x: Value) -> Value:
-        if f"{name}_weight" not in self.args:
-            return x
-        weight = self.token.row(f"{name}_weight", head).load(start, x.lanes).to(x.kind)
-        return x * (weight + self.args.number("weight_offset", x.kind))
-
-    def _normed(self, name: str, head: Value, x: Row) -> Row:
-        width = self.args.operands[name].width
-        x, scale = self._with_inverse_rms(x, width)
-        for start, lanes in self.f.blocks(width, LANES):
-            x.store(start, self._weighted(name, head, start, x.load(start, lanes) * scale))
-        return x
-
-    def _norm_backward(self, name: str, head: Value, chunk: Value) -> None:
+    def _norm_backward(self, name: str, head: Value, normed: Normed, chunk: Value) -> None:
         width, row = self.args.operands[name].width, self.token.row
+        units = normed._replace(weight=None)
         grad, products = self._scratch(width), Sum(self.f, self.args.arithmetic)
-        self._prefetch(f"{name}_grad", head)
         self._rotate(name, row(f"{name}_grad", head), grad)
-        x, scale = self._with_inverse_rms(row(name, head), width)
-        for start, lanes in self.f.blocks(width, LANES):
-            unit, normed_grad = x.load(start, lanes) * scale, grad.load(start, lanes)
+        for start, lanes in self.f.blocks(width, Sum.LANES):
+            unit, normed_grad = units.load(start, lanes), grad.load(start, lanes)
             if f"{name}_sums" in self.args:
                 sums = row(f"{name}_sums", chunk, head)
                 sums.store(start, sums.load(start, lanes).to(unit.kind) + normed_grad * unit)
-            unit_grad = self._weighted(name, head, start, normed_grad)
+            unit_grad = normed.weighted(normed_grad, start)
             grad.store(start, unit_grad)
             products.add(unit_grad * unit)
         mean, result = products.total() / width, row(f"{name}_out", head)
         for start, lanes in self.f.blocks(width, LANES):
-            result.store(start, (grad.load(start, lanes) - x.load(start, lanes) * scale * mean) * scale)
+            result.store(start, (grad.load(start, lanes) - units.load(start, lanes) * mean) * normed.scale)
+
+    def _place(self, name: str) -> tuple[Value, Value]:
+        """The token's page in a cache, and its slot there."""
+        slot, page_size = self.token.row("slots").load(), self.args.get(f"{name}_cache.shape", 1)
+        page_size = page_size.replace(page_size.test("<", 1), 1)  # A cache may be empty if every token is skipped.
+        return slot // page_size, slot % page_size
 
     def _is_stored(self) -> Value:
         return self.token.row("slots").load().test(">=", 0)
 
     def _store(self, name: str, head: Value, x: Row) -> None:
         args, width = self.args, self.args.operands[name].width
-        slot, page_size = self.token.row("slots").load(), args.get(f"{name}_cache.shape", 1)
-        cache = self.token.row(f"{name}_cache", slot // page_size, slot % page_size, head)
+        cache = self.token.row(f"{name}_cache", *self.places[name], head)
         if f"{name}_scale" not in args:
-            x.copy_to(cache, width)
+            copy(x, cache, width)
             return
         scale = self.token.row(f"{name}_scale").load(head).to(formats.float_kind(x.dtype))
         for start, lanes in self.f.blocks(width, LANES):

@@ -13,8 +13,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "double": 64}
-_FLOAT_TESTS = {"<": "olt", ">": "ogt", ">=": "oge", "==": "oeq", "!=": "une"}
-_INTEGER_TESTS = {"<": "slt", ">": "sgt", ">=": "sge", "==": "eq", "!=": "ne"}
+_FLOAT_TESTS = {"<": "olt", ">": "ogt", "!=": "une"}
+_INTEGER_TESTS = {"<": "slt", ">": "sgt", ">=": "sge", "!=": "ne", "unsigned >": "ugt"}
 # Without the widths, LLVM splits 512-bit vectors in two on Intel's processors.
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "probe-stack"="inline-asm"'
 
@@ -87,6 +87,10 @@ class Value:
     def replace(self, where: Value, other: Value | float) -> Value:
         return self.f.value(self.kind, self.lanes, f"select {where}, {self.like(other)}, {self}")
 
+    def at_most(self, limit: Value | float) -> Value:
+        """A NaN stays one."""
+        return self.replace(self.test(">", limit), limit)
+
     def any(self) -> Value:
         whole = f"i{self.lanes}"
         return self.f.value(whole, 1, f"bitcast {self} to {whole}").test("!=", 0)
@@ -155,7 +159,7 @@ class Value:
     def prefetch(self) -> None:
         """Ask for this pointer's cache line. Any address will do: a prefetch never faults."""
         self.f.declarations.add("declare void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-        self.f.write(f"call void @llvm.prefetch.p0({self}, i32 0, i32 2, i32 1)")
+        self.f.write(f"call void @llvm.prefetch.p0({self}, i32 0, i32 3, i32 1)")
 
 
 class Function:
@@ -181,6 +185,13 @@ class Function:
         text = str(number) if kind[0] == "i" else f"0x{struct.pack('>d', number).hex()}"
         return Value(self, kind, lanes, text if lanes == 1 else f"splat ({kind} {text})")
 
+    def opaque(self, number: int, kind: str, lanes: int) -> Value:
+        """A constant that LLVM cannot see through."""
+        slot = self.stack(kind, lanes)
+        with self.prologue():
+            slot.store(self.constant(number, kind, lanes))
+            return self.value(kind, lanes, f"load volatile {_type(kind, lanes)}, {slot}")
+
     def integer(self, number: Value | int) -> Value:
         return number if isinstance(number, Value) else self.constant(number, "i64")
 
@@ -196,16 +207,16 @@ class Function:
             return self.value("ptr", 1, f"alloca [{count} x {kind}], align 64")
 
     @contextlib.contextmanager
-    def when(self, condition: Value | None) -> Iterator[None]:
-        """None is always true."""
+    def when(self, condition: Value) -> Iterator[None]:
         label = f"if{next(self._numbers)}"
-        self.write(f"br {'i1 true' if condition is None else condition}, label %{label}, label %{label}.end\n{label}:")
+        self.write(f"br {condition}, label %{label}, label %{label}.end\n{label}:")
         yield
         self.write(f"br label %{label}.end\n{label}.end:")
 
     def range(self, start: Value | int, stop: Value | int, step: int = 1) -> Iterator[Value]:
         label, first, end = f"for{next(self._numbers)}", self.integer(start), self.integer(stop)
-        with self.when(first.test("<", end)):
+        surely_runs = isinstance(start, int) and isinstance(stop, int) and start < stop
+        with contextlib.nullcontext() if surely_runs else self.when(first.test("<", end)):
             self.write(f"br label %{label}.start\n{label}.start:\nbr label %{label}\n{label}:")
             index = self.value("i64", 1, f"phi i64 [{first.name}, %{label}.start], [%{label}.next, %{label}.step]")
             yield index

@@ -7,6 +7,7 @@ import ctypes
 import functools
 import hashlib
 import os
+import sys
 import tempfile
 import threading
 from collections.abc import Callable
@@ -18,6 +19,8 @@ import numba
 
 if llvm.llvm_version_info < (20,):
     raise ImportError(f"it needs Numba 0.62 or later, not {numba.__version__}")
+if sys.byteorder != "little":
+    raise ImportError("it needs a little-endian processor")
 
 Kernel = Callable[[bytes], int]
 

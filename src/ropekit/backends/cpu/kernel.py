@@ -1,4 +1,4 @@
-"""A variant's two functions: `launch` checks the indices and shares the tokens among threads, and `work` does a share."""
+"""A variant's code: `launch` checks the indices and shares the tokens among threads, and `work` does a share."""
 
 from __future__ import annotations
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -58,23 +58,44 @@ class Row(NamedTuple):
         for lane in self.f.range(0, bits.lanes):
             self.address(start + lane).store(staged.at(lane, bits.kind).load(bits.kind))
 
-    def copy_to(self, other: Row, count: int) -> None:
-        """Bit for bit, if the dtypes are the same."""
-        for start, lanes in self.f.blocks(count, LANES):
-            if other.dtype == self.dtype:
-                other.store_bits(start, self.load_bits(start, lanes))
-            else:
-                other.store(start, self.load(start, lanes))
+
+class Normed(NamedTuple):
+    """A head that is scaled and weighted as it is read."""
+
+    x: Row
+    scale: Value
+    weight: Row | None
+    weight_offset: Value
+
+    def after(self, count: int) -> Normed:
+        return self._replace(x=self.x.after(count), weight=self.weight and self.weight.after(count))
+
+    def load(self, start: Value, lanes: int, split: bool = False) -> Value:
+        return self.weighted(self.x.load(start, lanes, split).to(self.scale.kind) * self.scale, start, split)
+
+    def weighted(self, values: Value, start: Value, split: bool = False) -> Value:
+        if self.weight is None:
+            return values
+        return values * (self.weight.load(start, values.lanes, split).to(values.kind) + self.weight_offset)
+
+
+def copy(source: Row | Normed, result: Row, count: int) -> None:
+    """Bit for bit, between rows of one dtype."""
+    for start, lanes in result.f.blocks(count, LANES):
+        if isinstance(source, Row) and source.dtype == result.dtype:
+            result.store_bits(start, source.load_bits(start, lanes))
+        else:
+            result.store(start, source.load(start, lanes))
 
 
 class Pairs(NamedTuple):
     """The two members of each pair: in two rows, or side by side in one."""
 
-    first: Row
-    second: Row | None
+    first: Any  # a Row or, to load from, a Normed
+    second: Any
 
     @classmethod
-    def of(cls, row: Row, pairing: str, count: int) -> Pairs:
+    def of(cls, row: Row | Normed, pairing: str, count: int) -> Pairs:
         return cls(row, None if pairing == "interleaved" else row.after(count))
 
     def load(self, start: Value, lanes: int, split: bool = False) -> tuple[Value, Value]:
@@ -93,15 +114,17 @@ class Pairs(NamedTuple):
 class Sum:
     """A running sum of vectors' lanes, in a fixed order."""
 
+    LANES = 2 * LANES
+
     def __init__(self, f: Function, dtype: torch.dtype) -> None:
-        self._partial = Row.scratch(f, dtype, LANES)
-        self._partial.store(0, f.constant(0, formats.float_kind(dtype), LANES))
+        self._partial = Row.scratch(f, dtype, self.LANES)
+        self._partial.store(0, f.constant(0, formats.float_kind(dtype), self.LANES))
 
     def add(self, x: Value) -> None:
         self._partial.store(0, self._partial.load(0, x.lanes) + x)
 
     def total(self) -> Value:
-        x = self._partial.load(0, LANES)
+        x = self._partial.load(0, self.LANES)
         while x.lanes > 1:
             low, high = x.halves()
             x = low + high
