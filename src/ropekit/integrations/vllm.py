@@ -64,9 +64,13 @@ def register() -> None:
         return
     if switch != "1":
         raise ValueError(f"ROPEKIT_VLLM is {switch!r}, expected 1 or 0")
+    from vllm import envs
     from vllm.logger import init_logger
     from vllm.model_executor.custom_op import CustomOp, op_registry_oot
 
+    # vLLM keys its compile cache on these, and hands them to Ray workers. Otherwise a graph compiled with the plugin
+    # would be reused without it, and the reverse.
+    envs.environment_variables["ROPEKIT_VLLM"] = lambda: switch
     logger = init_logger("vllm.plugins.ropekit")
     routed = []
     for path, mixin in _LAYERS.items():
