@@ -40,6 +40,15 @@ def contiguous_destination(x: Any) -> Any:
     return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
+def new_like(x: Any) -> Any:
+    """A destination for x. What is not a tensor is left for the checks to name."""
+    return torch.empty_like(x) if isinstance(x, Tensor) else None
+
+
+def needs_grad(*tensors: Any) -> bool:
+    return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
+
+
 def with_heads(name: str, x: Any, tokens: Sequence[int], head_size: int) -> Any:
     """`[tokens..., heads * head_size]` or `[tokens..., heads, head_size]` as the latter. None stays None.
 

@@ -19,7 +19,7 @@ from ..core.dispatch import run
 from ..core.validate import validate
 from ..rope import Rope
 from ._segments import check_offsets, packed_positions
-from ._shared import check_rank, check_tensors, pairing
+from ._shared import check_rank, check_tensors, needs_grad, pairing
 
 __all__ = [
     "RotaryEmbedding",
@@ -48,12 +48,8 @@ def apply_rotary_emb(
         check_rank("x", x, 4, "[batch, seq, heads, head_dim]")
         angles = _angles(x, cos, sin, seqlen_offsets)
     else:
-        angles = (
-            cos,
-            sin,
-            packed_positions(x, cu_seqlens, seqlen_offsets, ("x", "cu_seqlens", "seqlen_offsets")),
-            None,
-        )
+        positions = packed_positions(x, cu_seqlens, seqlen_offsets, ("x", "cu_seqlens", "seqlen_offsets"))
+        angles = cos, sin, positions, None
     if inplace:
         return _overwrite(_Form(interleaved), x, None, angles, None)[0]
     return run(_describe_new, interleaved, (x, *angles))[0]
@@ -191,12 +187,10 @@ def _angles(x: Tensor, cos: Tensor, sin: Tensor, offsets: int | Tensor) -> _Angl
         raise ValueError(f"the input has shape {list(x.shape)}, expected [batch, seq, ..., heads, head_dim]")
     seq = x.shape[1]
     if isinstance(offsets, Tensor):
-        check_offsets("seqlen_offsets", offsets, x.shape[0])
-        if seq == 1:  # Decoding needs no arange.
-            return cos, sin, offsets[:, None], None
-        return cos, sin, torch.arange(seq, device=x.device), offsets[:, None]
+        return cos, sin, None if seq == 1 else torch.arange(seq, device=x.device), offsets  # Decoding needs no arange.
     if offsets < 0 or offsets + seq > cos.shape[0]:
         raise IndexError(f"seqlen_offsets {offsets} and {seq} tokens reach outside the {cos.shape[0]} rows of cos")
+    # Slices move only pointers. As a setting, each new offset would need a new plan.
     return cos[offsets : offsets + seq], sin[offsets : offsets + seq], None, None
 
 
@@ -205,8 +199,11 @@ def _overwrite(form: _Form, x: Any, kv: Any, angles: _Angles, k_angles: _Angles 
         steps = [(form, angles)]
     else:
         steps = [(form._replace(part="q"), angles), (form._replace(part="k"), k_angles)]
-        validate(_describe(steps[1][0], x, kv, None, None, *k_angles))  # before q is written
-    if not (torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in (x, kv))):
+        # The second launch must not raise once the first has written: it gets the longer table, and is checked now.
+        if k_angles[0].shape[0] < angles[0].shape[0]:
+            steps.reverse()
+        validate(_describe(steps[1][0], x, kv, None, None, *steps[1][1]))
+    if not needs_grad(x, kv):
         for step, tables in steps:
             run(_describe, step, (x, kv, None, None, *tables))
         return x, kv
@@ -266,6 +263,9 @@ def _split(form: _Form, x: Any, kv: Any) -> tuple[Any, Any, Any]:
 
 def _describe_new(interleaved: bool, x: Tensor, cos: Tensor, sin: Tensor, positions: Any, offsets: Any) -> Call:
     check_rank("cos", cos, 2, "[rows, rotary_dim / 2]")
+    if offsets is not None:
+        check_offsets("seqlen_offsets", offsets, x.shape[0])
+        positions, offsets = (offsets[:, None], None) if positions is None else (positions, offsets[:, None])
     options = Options(rotary_dim=2 * cos.shape[1], pairing=pairing(not interleaved))
     return Call(options, x, None, cos, sin, positions, offsets)
 

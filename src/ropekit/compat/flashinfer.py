@@ -18,7 +18,7 @@ from ..core.validate import validate
 from ..rope import Rope
 from ..scaling import Linear, Llama3
 from ._segments import packed_positions
-from ._shared import check_rank, check_tensors, flat_call, pairing, unpack
+from ._shared import check_rank, check_tensors, flat_call, new_like, pairing, unpack
 
 __all__ = [
     "apply_llama31_rope",
@@ -170,8 +170,7 @@ def apply_rope_with_cos_sin_cache(
     positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
 ) -> tuple[Tensor, Tensor]:
     """Rotate query and key, `[tokens, heads * head_size]`, by a float32 table `[rows, rotary_dim]`: cos, then sin."""
-    check_tensors(query=query, key=key)
-    outs = torch.empty_like(query), torch.empty_like(key)
+    outs = new_like(query), new_like(key)
     run(_describe_tabled, (head_size, is_neox), (positions, query, key, cos_sin_cache, *outs))
     return outs
 

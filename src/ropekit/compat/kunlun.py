@@ -17,7 +17,7 @@ from torch import Tensor
 from .. import axes
 from ..core.call import Call, Options
 from ..core.dispatch import run
-from ._shared import check_tensors, contiguous_destination, flat_call, pairing, same_dtype, split_qkv, unpack
+from ._shared import check_tensors, contiguous_destination, flat_call, new_like, pairing, same_dtype, split_qkv, unpack
 from .vllm._forward import sections_of, table_of
 
 __all__ = [
@@ -136,8 +136,7 @@ def convert_table(cos_sin_cache: Tensor, layout: str) -> Tensor:
 
 
 def _rotate_copies(settings: Any, positions: Tensor, query: Tensor, key: Any, table: Tensor) -> tuple[Tensor, Any]:
-    check_tensors(query=query)
-    q_out, k_out = torch.empty_like(query), torch.empty_like(key) if isinstance(key, Tensor) else None
+    q_out, k_out = new_like(query), new_like(key)
     run(_describe, settings, (positions, query, key, table, None, q_out, k_out))
     return q_out, k_out
 

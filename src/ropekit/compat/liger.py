@@ -58,13 +58,10 @@ def liger_multimodal_rotary_pos_emb(
     """M-RoPE: each run of `mrope_section` pairs follows its own plane of cos and sin, `[3, batch, seq, head_dim]`."""
     check_rank("cos", cos, 4, "[3, batch, seq, head_dim]")
     check_tensors(sin=sin)
-    if sin.shape != cos.shape:
-        raise ValueError(f"sin has shape {list(sin.shape)}, expected that of cos, {list(cos.shape)}")
-    # The planes become one table, in which each axis of a token has its own row.
     planes, batch, seq, _ = cos.shape
-    rows = torch.arange(planes * batch * seq, device=cos.device).view(planes, batch, seq)
+    rows = torch.arange(planes * batch * seq, device=cos.device)
     return run(
-        _describe_planes, (unsqueeze_dim, tuple(mrope_section)), (q, k, cos.flatten(0, 2), sin.flatten(0, 2), rows)
+        _describe_planes, (unsqueeze_dim, tuple(mrope_section)), (q, k, cos.contiguous(), sin.contiguous(), rows)
     )
 
 
@@ -86,9 +83,13 @@ def _describe(settings: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> 
 
 
 def _describe_planes(settings: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rows: Tensor) -> Call:
+    """The planes become one table, in which each axis of a token has its own row."""
     head_axis, sections = settings
+    if sin.shape != cos.shape:
+        raise ValueError(f"sin has shape {list(sin.shape)}, expected that of cos, {list(cos.shape)}")
     check_rank("q", q, 4, "[batch, heads, seq, head_dim]")
     if 2 * sum(sections) != q.shape[-1]:
         raise ValueError(f"mrope_section is {list(sections)}, expected a sum of head_dim / 2 = {q.shape[-1] // 2}")
     options = Options(head_axis=head_axis, axes=chunked(sections), stepwise=same_dtype(q, cos))
-    return Call(options, q, k, *_first_columns(cos, sin, q.shape[-1]), rows)
+    tables = _first_columns(cos.flatten(0, 2), sin.flatten(0, 2), q.shape[-1])
+    return Call(options, q, k, *tables, rows.view(cos.shape[:3]))

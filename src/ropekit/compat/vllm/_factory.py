@@ -64,6 +64,8 @@ def get_rope(
     """
     dtype = dtype or torch.get_default_dtype()
     unread = {name: value for name, value in (rope_parameters or {}).items() if value is not None}
+    if layer_types := [name for name, value in unread.items() if isinstance(value, dict)]:
+        raise ValueError(f"rope_parameters holds a block for each of {layer_types}; pass one of them")
     frozen = frozenset((name, tuple(value) if isinstance(value, list) else value) for name, value in unread.items())
     key = (head_size, max_position, is_neox_style, frozen, dtype, mrope_positions_factor)
     if key not in _built:

@@ -11,7 +11,7 @@ from torch import Tensor
 from ... import axes
 from ...core.call import Call, Options, as_call
 from ...core.dispatch import run
-from .._shared import flat_call, pairing, same_dtype, unpack
+from .._shared import flat_call, needs_grad, new_like, pairing, same_dtype, unpack
 
 # A function of ropekit.axes and its sections. The axes themselves are built only when a plan is.
 Sections = tuple[Callable[[Sequence[int]], tuple[int, ...]], tuple[int, ...]]
@@ -47,14 +47,28 @@ def rotate_in_place(
 def rotate_copies(
     layer: Any, positions: Tensor, query: Tensor, key: Any, offsets: Any, sections: Sections | None
 ) -> tuple[Tensor, Any]:
-    """New, differentiable results. The core shapes them like its inputs, so it is handed views with heads."""
-    settings = (layer.head_size, layer.is_neox_style, sections, False)
-    call = _describe(settings, positions, query, key, table_of(layer, query), offsets)
+    """New, differentiable results."""
+    settings, table = (layer.head_size, layer.is_neox_style, sections, False), table_of(layer, query)
+    if not (torch.compiler.is_compiling() or needs_grad(query, key, table)):
+        outs = new_like(query), new_like(key)
+        run(_describe, settings, (positions, query, key, table, offsets, *outs))
+        return outs
+    # Autograd and compilers want the core to allocate. It shapes results like its inputs, which must then have heads.
+    call = _describe(settings, positions, query, key, table, offsets)
     q, k = run(as_call, call.options, (call.q, call.k, call.cos, call.sin, call.positions, call.offsets))
     return q.reshape(query.shape), None if key is None else k.reshape(key.shape)
 
 
-def _describe(settings: Any, positions: Tensor, query: Tensor, key: Any, table: Tensor, offsets: Any) -> Call:
+def _describe(
+    settings: Any,
+    positions: Tensor,
+    query: Tensor,
+    key: Any,
+    table: Tensor,
+    offsets: Any,
+    q_out: Any = None,
+    k_out: Any = None,
+) -> Call:
     head_size, is_neox, sections, inplace = settings
     options = Options(
         pairing=pairing(is_neox),
@@ -62,4 +76,4 @@ def _describe(settings: Any, positions: Tensor, query: Tensor, key: Any, table: 
         stepwise=same_dtype(query, table),
         inplace=inplace,
     )
-    return flat_call(Call(options, query, key, *unpack(table), positions, offsets), head_size)
+    return flat_call(Call(options, query, key, *unpack(table), positions, offsets, q_out=q_out, k_out=k_out), head_size)

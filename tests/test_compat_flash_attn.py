@@ -1,0 +1,173 @@
+import pytest
+import torch
+from torch.testing import assert_close
+
+import eager
+from eager import assert_same, randn
+from ropekit.compat import flash_attn
+
+
+def rows_of(offsets, seq, device):
+    return torch.as_tensor(offsets, device=device).reshape(-1, 1) + torch.arange(seq, device=device)
+
+
+def assert_trains_alike(function, reference, x, inplace=True):
+    x.requires_grad_()
+    expected, given, grad = reference(x), x.clone(), torch.randn_like(x)
+    kept = grad.clone()
+    result = function(given)
+    assert_same((result, given), (expected, expected if inplace else x))
+    assert_same(torch.autograd.grad(result, x, grad), torch.autograd.grad(expected, x, kept))
+    assert_same(grad, kept)
+    given = x.detach().clone()
+    result = function(given)
+    assert (result is given) == inplace
+    assert_same(result, expected)
+
+
+@pytest.mark.parametrize(
+    ("seq", "offsets", "interleaved", "inplace"),
+    [(5, 3, False, False), (5, [4, 0], True, True), (1, [8, 2], False, False)],
+)
+def test_apply_rotary_emb(device, seq, offsets, interleaved, inplace):
+    (cos, sin), rows = randn(device, 2, 9, 4), rows_of(offsets, seq, device)
+    offsets = offsets if isinstance(offsets, int) else torch.tensor(offsets, dtype=torch.int32, device=device)
+    assert_trains_alike(
+        lambda x: flash_attn.apply_rotary_emb(x, cos, sin, interleaved, inplace, offsets),
+        lambda x: eager.rotate_once(x, cos[rows], sin[rows], not interleaved),
+        randn(device, 2, seq, 3, 16),
+        inplace,
+    )
+
+
+@pytest.mark.parametrize(
+    ("offsets", "rows", "inplace"), [(2, [2, 3, 2, 3, 4], False), ([6, 5, 1], [6, 7, 1, 2, 3], True)]
+)
+def test_packed_sequences_with_an_empty_one(device, offsets, rows, inplace):
+    (cos, sin), cu_seqlens = randn(device, 2, 9, 4), torch.tensor([0, 2, 2, 5], dtype=torch.int32, device=device)
+    offsets = offsets if isinstance(offsets, int) else torch.tensor(offsets, device=device)
+    assert_trains_alike(
+        lambda x: flash_attn.apply_rotary_emb(x, cos, sin, False, inplace, offsets, cu_seqlens, 3),
+        lambda x: eager.rotate_once(x, cos[rows], sin[rows]),
+        randn(device, 5, 3, 16),
+        inplace,
+    )
+
+
+@pytest.mark.parametrize("own_k_tables", [False, True])
+def test_qkv(device, own_k_tables):
+    cos, sin, cos_k, sin_k = randn(device, 4, 5, 4)
+    k_tables = (cos_k, sin_k) if own_k_tables else ()
+
+    def reference(qkv):
+        q, k, v = qkv.unbind(2)
+        return torch.stack([eager.rotate_once(q, cos, sin), eager.rotate_once(k, *(k_tables or (cos, sin))), v], 2)
+
+    qkv = randn(device, 2, 5, 3, 2, 16)
+    assert_trains_alike(lambda qkv: flash_attn.apply_rotary_emb_qkv_(qkv, cos, sin, *k_tables), reference, qkv)
+
+
+def test_grouped_qkv():
+    (cos, sin), offsets = randn("cpu", 2, 9, 4), torch.tensor([1, 4])
+    rows = rows_of(offsets, 5, "cpu")
+    assert_trains_alike(
+        lambda qkv: flash_attn.apply_rotary_emb_qkv_(qkv, cos, sin, None, None, True, offsets, num_heads_q=4),
+        lambda qkv: torch.cat([eager.rotate_once(qkv[:, :, :6], cos[rows], sin[rows], False), qkv[:, :, 6:]], 2),
+        randn("cpu", 2, 5, 8, 16),
+    )
+
+
+def test_kv(device):
+    cos, sin = randn(device, 2, 9, 4)
+    assert_trains_alike(
+        lambda kv: flash_attn.apply_rotary_emb_kv_(kv, cos, sin, seqlen_offsets=4),
+        lambda kv: torch.stack([eager.rotate_once(kv[:, :, 0], cos[4:], sin[4:]), kv[:, :, 1]], 2),
+        randn(device, 2, 5, 2, 2, 16),
+    )
+
+
+def test_in_place_calls_train_on_a_leaf_and_on_slices_of_a_projection():
+    cos, sin = randn("cpu", 2, 5, 4)
+    leaf = randn("cpu", 2, 5, 4, 16).requires_grad_()
+    grad = torch.randn_like(leaf)
+    expected = torch.autograd.grad(eager.rotate_once(leaf, cos, sin), leaf, grad)
+    both = leaf.clone()
+    parts = [flash_attn.apply_rotary_emb(x, cos, sin, inplace=True) for x in (both[:, :, :2], both[:, :, 2:])]
+    assert_same(torch.autograd.grad(torch.cat(parts, 2), leaf, grad), expected)
+    assert_same(torch.autograd.grad(flash_attn.apply_rotary_emb(leaf, cos, sin, inplace=True), leaf, grad), expected)
+
+
+def test_overwriting_a_saved_activation_raises_instead_of_giving_a_wrong_gradient():
+    saved = torch.randn(2, 5, 4, 16, requires_grad=True).tanh()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        flash_attn.apply_rotary_emb(saved, *torch.randn(2, 5, 4), inplace=True).sum().backward()
+
+
+@pytest.mark.parametrize("scale_base", [None, 4])
+@pytest.mark.parametrize("kv_seq", [5, 3])
+def test_layer(scale_base, kv_seq):
+    layer = flash_attn.RotaryEmbedding(8, 100, scale_base=scale_base)
+    with torch.inference_mode():  # Its tables must still serve the training step below.
+        layer(torch.randn(1, 2, 3, 1, 16), max_seqlen=8)
+    cos, sin = eager.table(torch.arange(2, 7), eager.frequencies(8, 100)).chunk(2, -1)
+    scale = 1 if scale_base is None else ((torch.arange(0, 8, 2) + 3.2) / 11.2) ** (torch.arange(-2, 3)[:, None] / 4)
+    q, kv = torch.randn(2, 5, 2, 16, requires_grad=True), torch.randn(2, kv_seq, 2, 2, 16, requires_grad=True)
+    k = eager.rotate_once(kv[:, :, 0], (cos / scale)[:kv_seq], (sin / scale)[:kv_seq])
+    expected = eager.rotate_once(q, cos * scale, sin * scale), torch.stack([k, kv[:, :, 1]], 2)
+    results, grads = layer(q.clone(), kv.clone(), 2), [torch.randn_like(x) for x in expected]
+    assert_close(results, expected)
+    assert_close(torch.autograd.grad(results, (q, kv), grads), torch.autograd.grad(expected, (q, kv), grads))
+    if kv_seq == 5:
+        qkv = layer(torch.cat([q[:, :, None], kv], 2), seqlen_offset=torch.tensor([2, 2]))
+        assert_close((qkv[:, :, 0], qkv[:, :, 1:]), expected)
+    assert not layer.state_dict()
+
+
+def test_layers_tables_grow_and_follow_the_dtype():
+    layer = flash_attn.RotaryEmbedding(8).to(torch.bfloat16)
+    for offset, dtype in ((0, torch.bfloat16), (4095, torch.bfloat16), (4095, torch.float32)):
+        qkv = randn("cpu", 1, 1, 3, 2, 8, dtype=dtype)
+        tables = eager.table(torch.tensor([offset]), eager.frequencies(8)).to(dtype).chunk(2, -1)
+        expected = eager.rotate_once(qkv[:, :, 0], *tables)
+        assert_close(layer(qkv, seqlen_offset=offset)[:, :, 0], expected)
+
+
+def packed(x, table, *cu_seqlens):
+    flash_attn.apply_rotary_emb(x[0, :, 0], table, table, inplace=True, cu_seqlens=torch.tensor(cu_seqlens))
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x, t: flash_attn.apply_rotary_emb(x, t, t, inplace=True), ValueError, "x has shape"),
+        (lambda x, t: flash_attn.apply_rotary_emb_kv_(x, t, t), ValueError, "kv has shape"),
+        (lambda x, t: flash_attn.apply_rotary_emb_qkv_(x.flatten(2, 3), t, t), ValueError, "num_heads_q is None"),
+        (lambda x, t: flash_attn.apply_rotary_emb_qkv_(x, t, t, seqlen_offsets=5), IndexError, "9 rows"),
+        (
+            lambda x, t: flash_attn.apply_rotary_emb_qkv_(x, t, t, seqlen_offsets=torch.tensor([0, 5])),
+            IndexError,
+            "9 rows",
+        ),
+        (
+            lambda x, t: flash_attn.apply_rotary_emb_qkv_(x, t, t, seqlen_offsets=torch.tensor([0])),
+            ValueError,
+            "each seq",
+        ),
+        (lambda x, t: flash_attn.apply_rotary_emb_qkv_(x, t, t, t, t[:, :2]), ValueError, "sin has shape"),
+        (
+            lambda x, t: flash_attn.apply_rotary_emb_qkv_(x, t, t, t[:6], t[:6], False, torch.tensor([0, 4])),
+            IndexError,
+            "6 rows",
+        ),
+        (lambda x, t: flash_attn.apply_rotary_emb_qkv_(x, t.requires_grad_(), t), RuntimeError, "requires grad"),
+        (lambda x, t: flash_attn.RotaryEmbedding(8)(x, seqlen_offset=torch.tensor([0, 1])), ValueError, "max_seqlen"),
+        (lambda x, t: packed(x, t, 0, 4, 2), ValueError, "cu_seqlens must not fall"),
+        (lambda x, t: packed(x, t, 0, 6), ValueError, "the 5 tokens"),
+    ],
+)
+def test_bad_input_is_named_and_nothing_is_written(call, error, message):
+    qkv = randn("cpu", 2, 5, 3, 2, 16)
+    before = qkv.clone()
+    with pytest.raises(error, match=message):
+        call(qkv, randn("cpu", 9, 4))
+    assert_same(qkv, before)
