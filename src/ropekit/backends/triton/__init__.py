@@ -1,0 +1,5 @@
+"""The GPU backend."""
+
+from .launch import Launcher as prepare
+
+__all__ = ["prepare"]

@@ -1,0 +1,62 @@
+"""Device functions: conversions that round to nearest even on every target."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def constant(VALUE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """A number in the arithmetic's dtype. A bare literal would be rounded to float32."""
+    return tl.full((1, 1), VALUE, tl.float64 if S.double else tl.float32)
+
+
+@triton.jit
+def widen(x: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """To the arithmetic's dtype."""
+    if S.interpreted and x.dtype == tl.bfloat16:  # The interpreter's own bfloat16 casts are inexact.
+        x = (x.to(tl.uint16, bitcast=True).to(tl.uint32) << 16).to(tl.float32, bitcast=True)
+    return x.to(tl.float64 if S.double else tl.float32)
+
+
+@triton.jit
+def narrow(x: tl.tensor, DTYPE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """To a stored dtype. A value that has it already keeps its bits."""
+    if x.dtype != DTYPE:
+        x = widen(x, S)
+        if tl.float64 != DTYPE:
+            x = x.to(tl.float32)
+        if S.interpreted and tl.bfloat16 == DTYPE:
+            bits = x.to(tl.uint32, bitcast=True)
+            bits = tl.where(x == x, (bits + 0x7FFF + ((bits >> 16) & 1)) >> 16, 0x7FFF)
+            x = bits.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+        x = x.to(DTYPE)
+    return x
+
+
+@triton.jit
+def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
+    """Correctly rounded, which `/` is for float64 only."""
+    a, b = tl.broadcast(a, b)
+    if a.dtype == tl.float64:
+        quotient = a / b
+    else:
+        quotient = tl.div_rn(a, b)
+    return quotient
+
+
+@triton.jit
+def to_fp8(x: tl.tensor, MANTISSA: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """The bytes of float32 values as FP8 (e4m3fn or e5m2), saturated."""
+    if S.native_fp8:
+        byte = x.to(tl.float8e4nv if MANTISSA == 3 else tl.float8e5).to(tl.uint8, bitcast=True)
+    else:
+        BIAS: tl.constexpr = 7 if MANTISSA == 3 else 15
+        DROPPED: tl.constexpr = 23 - MANTISSA
+        size = tl.minimum(tl.abs(x), 448.0 if MANTISSA == 3 else 57344.0)
+        bits = size.to(tl.int32, bitcast=True)
+        rounded = (bits + ((1 << (DROPPED - 1)) - 1) + ((bits >> DROPPED) & 1)) >> DROPPED
+        # Adding this power of two leaves a subnormal's rounded mantissa in the lowest bits.
+        subnormal = (size + 1.0 * (1 << (24 - BIAS - MANTISSA))).to(tl.int32, bitcast=True) & 0x7F
+        code = tl.where(size < 1.0 / (1 << (BIAS - 1)), subnormal, rounded - ((127 - BIAS) << MANTISSA))
+        byte = (tl.where(x == x, code, 0x7F) | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+    return byte

@@ -1,0 +1,119 @@
+"""Launching a compiled kernel through the CUDA driver, on arguments packed once.
+
+Triton's own launcher costs several times as much host time, differs between releases and needs a C compiler.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import functools
+import re
+import struct
+import sys
+from collections.abc import Iterator, Sequence
+from ctypes import byref, c_void_p
+from typing import Any
+
+import torch
+
+from ...core.layout import Launch
+
+SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters.
+DEFAULT_SHARED_BYTES = 48 * 1024
+
+# One buffer holds a launch: CUlaunchConfig, a CUlaunchAttribute, the `extra` list, the parameters' size, and them.
+_HEADER = "<7I4xQQI4x" + "I4xi60x" + "5Q" + "Q"
+_ATTRIBUTE, _EXTRA, _SIZE, _PARAMETERS = 56, 128, 168, 176
+_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
+
+
+@functools.cache
+def _library() -> ctypes.CDLL:
+    # CDLL releases the GIL, which matters when a launch blocks on a full queue.
+    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
+
+
+def _call(name: str, *arguments: Any) -> None:
+    status = getattr(_library(), name)(*arguments)
+    if status:
+        message = ctypes.c_char_p()
+        _library().cuGetErrorString(status, byref(message))
+        raise RuntimeError(f"CUDA error {status} in {name}: {(message.value or b'unknown').decode()}")
+
+
+@functools.cache
+def _primary_context(index: int) -> c_void_p:
+    device, context = ctypes.c_int(), c_void_p()
+    _call("cuDeviceGet", byref(device), index)
+    _call("cuDevicePrimaryCtxRetain", byref(context), device)
+    return context
+
+
+@contextlib.contextmanager
+def _on_device(index: int) -> Iterator[None]:
+    _call("cuCtxPushCurrent_v2", _primary_context(index))
+    try:
+        yield
+    finally:
+        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+
+
+@functools.cache
+def unsupported(compiled: Any, parameters: int) -> str | None:
+    """Why a kernel does not have the plain form that `DriverKernel` assumes, or None if it has."""
+    metadata = compiled.metadata
+    if metadata.target.backend != "cuda":
+        return "it is not an NVIDIA kernel"
+    entry = re.search(r"\.entry[^(]*\(([^)]*)\)", compiled.asm["ptx"])
+    if not entry or re.findall(r"\.param\s+\.[a-z](\d+)", entry[1]) != ["64"] * (parameters + SCRATCH_POINTERS):
+        return "its parameters are not laid out as expected"
+    scratch = metadata.global_scratch_size or metadata.profile_scratch_size
+    if scratch or metadata.num_ctas != 1 or metadata.shared > DEFAULT_SHARED_BYTES:
+        return "it needs scratch memory, clusters or extra shared memory"
+    return None
+
+
+@functools.cache
+def load(compiled: Any, parameters: int, index: int) -> DriverKernel:
+    return DriverKernel(compiled, parameters, index)
+
+
+class DriverKernel:
+    """A kernel loaded on one device, for the life of the process."""
+
+    def __init__(self, compiled: Any, parameters: int, index: int) -> None:
+        module, self.function = c_void_p(), c_void_p()
+        with _on_device(index):
+            _call("cuModuleLoadData", byref(module), compiled.asm["cubin"])
+            _call("cuModuleGetFunction", byref(self.function), module, compiled.metadata.name.encode())
+        self.index = index
+        self.several_devices = torch.cuda.device_count() > 1
+        self.threads, self.shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared
+        self.attributes = int(compiled.metadata.launch_pdl)
+        packer = struct.Struct(f"{_HEADER}{parameters}q{8 * SCRATCH_POINTERS}x")
+        self.pack_into, self.size = packer.pack_into, packer.size - _PARAMETERS
+        self.buffer_type = ctypes.c_uint64 * (packer.size // 8)
+
+    def bind(self, blocks: int, stream: int, values: Sequence[int]) -> Launch:
+        """The buffer is never written again, so threads can share the launch."""
+        buffer = self.buffer_type()
+        base = ctypes.addressof(buffer)
+        self.pack_into(
+            buffer, 0,
+            blocks, 1, 1, self.threads, 1, 1, self.shared, stream, base + _ATTRIBUTE, self.attributes,
+            _PROGRAMMATIC_STREAM_SERIALIZATION, 1,
+            _BUFFER_POINTER, base + _PARAMETERS, _BUFFER_SIZE, base + _SIZE, _END,
+            self.size, *values,
+        )  # fmt: skip
+        arguments = (byref(buffer), self.function, None, byref(buffer, _EXTRA))
+        launch_kernel, index, several_devices = _library().cuLaunchKernelEx, self.index, self.several_devices
+
+        def launch() -> None:
+            # The direct attempt also fails, harmlessly, on a thread that has no CUDA context yet.
+            if (several_devices and torch._C._cuda_getDevice() != index) or launch_kernel(*arguments):
+                with _on_device(index):
+                    _call("cuLaunchKernelEx", *arguments)
+
+        return launch
