@@ -32,7 +32,8 @@ def run(call: Call) -> None:
 
 def forward(call: Call) -> Outputs:
     """The results for q and k. Writes nothing, and is differentiable."""
-    with torch._C._DisableAutocast():
+    traced = torch.compiler.is_dynamo_compiling()  # which cannot follow the cheaper switch
+    with torch.autocast(call.q.device.type, enabled=False) if traced else torch._C._DisableAutocast():
         if call.options.pairing == "across":
             x = torch.cat([call.q, call.k], -1)
             y = _rotated(call._replace(options=call.options._replace(pairing="half", rotary_dim=None), q=x))

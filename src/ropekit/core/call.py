@@ -138,5 +138,10 @@ def unpack_frequencies(packed: str) -> tuple[tuple[float, ...], float]:
     return values[:-1], values[-1]
 
 
+def count_frequencies(packed: str) -> int:
+    """Without unpacking them, which torch.compile cannot trace."""
+    return len(packed) // 16 - 1
+
+
 def arithmetic_dtype(*dtypes: torch.dtype | None) -> torch.dtype:
     return torch.float64 if torch.float64 in dtypes else torch.float32

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch
 from torch import Tensor
 
-from .call import unpack_frequencies
+from .call import count_frequencies, unpack_frequencies
 
 # Never emptied: a captured CUDA graph may read a constant long after its plan is gone.
 _uploaded: dict[tuple[tuple[float, ...], torch.dtype, torch.device], Tensor] = {}
@@ -22,22 +22,22 @@ def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device
     return _uploaded[key]
 
 
-def _frequencies(packed: str, device: torch.device) -> Tensor:
+def _frequencies(packed: str, device: str) -> Tensor:
     inv_freq, factor = unpack_frequencies(packed)
-    return constant((*inv_freq, factor), torch.float64, device).clone()
+    return constant((*inv_freq, factor), torch.float64, torch.device(device)).clone()
 
 
-def _fake_frequencies(packed: str, device: torch.device) -> Tensor:
-    return torch.empty(len(unpack_frequencies(packed)[0]) + 1, dtype=torch.float64, device=device)
+def _fake_frequencies(packed: str, device: str) -> Tensor:
+    return torch.empty(count_frequencies(packed) + 1, dtype=torch.float64, device=device)
 
 
 _library = torch.library.Library("ropekit", "FRAGMENT")
-_library.define("frequencies(str packed, Device device) -> Tensor")
+_library.define("frequencies(str packed, str device) -> Tensor")  # jit.trace cannot record a Device
 _library.impl("frequencies", _frequencies, "CompositeExplicitAutograd")
 torch.library.register_fake("ropekit::frequencies", _fake_frequencies, lib=_library)
 
 
 def frequencies_on(frequencies: str, device: torch.device) -> tuple[Tensor, Tensor]:
     """The float64 inv_freq and factor of packed frequencies, in a way that every tracer can follow."""
-    values = torch.ops.ropekit.frequencies(frequencies, device)
+    values = torch.ops.ropekit.frequencies(frequencies, str(device))
     return values[:-1], values[-1]

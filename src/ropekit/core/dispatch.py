@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, empty_like
-from torch._C import _increment_version
+from torch._C import _increment_version, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
@@ -42,7 +42,8 @@ def run(describe: Describe, settings: Any, tensors: tuple[Any, ...], in_operator
     `describe` must be a module-level function and `settings` hashable: together they key the plans. Once a plan
     exists, `describe` is not called, and this function is all the Python that a call runs.
     """
-    if is_dynamo_compiling() or (forward_ad._current_level >= 0 and not in_operator):
+    # A plan's guard overlooks forward-mode AD, and some dispatch modes, such as selective checkpointing's.
+    if is_dynamo_compiling() or ((forward_ad._current_level >= 0 or _len_torch_dispatch_stack()) and not in_operator):
         return routes.indirect(describe(settings, *tensors))
     key = (describe, settings, in_operator, _chosen_backend() or _getenv(_BACKEND), *map(type, tensors))
     try:

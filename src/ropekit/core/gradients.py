@@ -83,6 +83,8 @@ def _gradients(call: Call, ctx: Any) -> dict[str, Any]:
         grads["cos"], grads["sin"] = reference.table_gradients(call)
     if options.eps is None:
         transposed = options._replace(transpose=not options.transpose, out_dtype=options.out_dtype and ctx.dtype)
+        if call.q_grad.dtype != ctx.dtype:  # Steps would round to the gradient's dtype, which cos and sin are not in.
+            transposed = transposed._replace(stepwise=False)
         tensors = call.q_grad, call.k_grad, call.cos, call.sin, call.positions, call.offsets, call.inv_freq
         grads["q"], grads["k"] = dispatch.run(as_call, transposed, tensors)
         return grads

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from . import dispatch, gradients
 from .call import DIFFERENTIATED, TENSORS, WRITTEN, Call, Options, Outputs, as_call
+from .inductor import protect_written_views
 from .validate import validate
 
 _OPTIONS = (
@@ -96,6 +97,7 @@ def _rotate_into(*arguments: Any) -> None:
 
 def _fake_rotate_into(*arguments: Any) -> None:
     validate(_call(arguments, _INTO))
+    protect_written_views()
 
 
 def _norm_backward(*arguments: Any) -> tuple[Tensor, ...]:

@@ -20,6 +20,8 @@ def is_plain(call: Call) -> bool:
     """Whether the call's tensors are just memory, and nothing is watching what is done to them."""
     if torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack() or is_transformed(call):
         return False
+    if torch._C._dispatch_tls_is_dispatch_key_included(torch._C.DispatchKey.PreDispatch):  # modes on another stack
+        return False
     return all(
         type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta and not torch._is_functional_tensor(tensor)
         for tensor in call.tensors().values()

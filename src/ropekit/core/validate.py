@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .call import FP8, Call, unpack_frequencies
+from .call import FP8, Call, count_frequencies
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
@@ -145,7 +145,7 @@ def _check_angles(call: Call) -> None:
     elif call.inv_freq is not None:
         check_dtype("inv_freq", call.inv_freq, FLOATS)
         _check_shape("inv_freq", call.inv_freq, [pairs])
-    elif options.frequencies is not None and len(unpack_frequencies(options.frequencies)[0]) != pairs:
+    elif options.frequencies is not None and count_frequencies(options.frequencies) != pairs:
         raise ValueError(f"frequencies must hold one value for each of the {pairs} pairs")
 
     if call.positions is None:
