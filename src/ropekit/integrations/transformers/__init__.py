@@ -12,9 +12,8 @@ from typing import Any
 
 from torch import nn
 
-from . import norms, recipes, rewrite
+from . import norms, recipes, replacement, rewrite
 from .probing import Unrecognised
-from .replacement import replacement
 
 __all__ = ["PatchReport", "patch", "unpatch"]
 
@@ -89,7 +88,7 @@ def _patch_module(name: str, module: nn.Module, fuse_norm: bool, report: PatchRe
         report.skipped[name] = str(reason)
         return
     try:
-        if fuse_norm and (forms := _norm_forms(module, tuple(dict(rotations)))):
+        if fuse_norm and (forms := _norm_forms(module, _arities(rotations))):
             subclass = _subclass(cls, cls.forward, rotations, fuse_norm, forms)
             report.fused.append(name)
     except Unrecognised as reason:
@@ -125,7 +124,11 @@ def _other_rotation(cls: type) -> str | None:
     return next(filter(_ROTATION_NAME.search, names), None)
 
 
-def _norm_forms(module: nn.Module, rotations: tuple[str, ...]) -> tuple[tuple[str, norms.NormForm], ...]:
+def _arities(rotations: Any) -> rewrite.Rotations:
+    return tuple((name, recipes.recognise(function).signature.tensors - 2) for name, function in rotations)
+
+
+def _norm_forms(module: nn.Module, rotations: rewrite.Rotations) -> tuple[tuple[str, norms.NormForm], ...]:
     children = {name: child for name, child in module.named_children() if not isinstance(child, nn.Identity)}
     children = {name: child for name, child in children.items() if "norm" in (name + type(child).__name__).lower()}
     if not children:
@@ -146,11 +149,11 @@ def _subclass(cls: type, forward: Any, rotations: Any, fuse_norm: bool, forms: A
     code, replacements = inspect.unwrap(forward).__code__, {}
     for name, function in rotations:
         try:
-            replacements[name] = replacement(name, function, recipes.recognise(function))
+            replacements[name] = replacement.stand_in(name, function, recipes.recognise(function))
         except Unrecognised as reason:
             raise Unrecognised(f"{name} {reason}") from None
     if forms:
-        code = rewrite.deferring(code, dict(forms), tuple(replacements))
+        code = rewrite.deferring(code, dict(forms), _arities(rotations))
         replacements |= {rewrite.SETTLE: norms.settle} | {rewrite.DEFER + name: form.defer for name, form in forms}
 
     def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:

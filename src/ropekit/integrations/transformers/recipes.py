@@ -60,6 +60,7 @@ class Recipe:
     # By the dtypes of q and cos: whether each step rounds, and the result's dtype.
     roundings: dict[tuple[torch.dtype, torch.dtype], tuple[bool, torch.dtype]]
     without_k: type | None  # what k=None returns: a Tensor or a tuple
+    contiguous: bool  # whether results are contiguous, and not in their inputs' order of axes
 
 
 class _Trial(NamedTuple):
@@ -68,6 +69,9 @@ class _Trial(NamedTuple):
     tensors: tuple[Any, ...]
     head_axis: int
     results: Any
+
+    def q_result(self) -> Tensor:
+        return self.results[0] if isinstance(self.results, tuple) else self.results
 
     def matches(self, formula: Formula, stepwise: bool = False) -> bool:
         results = self.results if isinstance(self.results, tuple) else (self.results,)
@@ -114,6 +118,7 @@ def _trial(
     axis, rank, table_rank, head_axis = layout
     tokens = (2, 5)[4 - rank :]
     q, k = (noise(*tokens[:head_axis], n, *tokens[head_axis:], head_dim, seed=n).to(dtypes[0]) for n in (3, 4))
+    q = q.transpose(0, 1).contiguous().transpose(0, 1)
     cos, sin = (noise(*tokens[1 - table_rank :], width, seed=seed).to(dtypes[1]) for seed in (0, 1))
     tensors = (q, k if with_k and signature.tensors == 4 else None, cos, sin)
     arguments = (*tensors[: signature.tensors - 2], *((sin, cos) if signature.sin_first else (cos, sin)))
@@ -156,7 +161,8 @@ def recognise(function: Callable[..., Any]) -> Recipe:
             tried = trial(layout, dtypes=dtypes)
             for stepwise in (False, True) if dtypes[0] == dtypes[1] else (False,):
                 if tried.matches(formula, stepwise):
-                    roundings[dtypes] = stepwise, (tried.results[0] if signature.tensors == 4 else tried.results).dtype
+                    roundings[dtypes] = stepwise, tried.q_result().dtype
                     break
         alone = trial(layout, with_k=False)
-        return Recipe(signature, formula, head_axes, roundings, type(alone.results) if alone.matches(formula) else None)
+        without_k = type(alone.results) if alone.matches(formula) else None
+        return Recipe(signature, formula, head_axes, roundings, without_k, trial(layout).q_result().is_contiguous())

@@ -20,7 +20,7 @@ class _Unfit(Exception):
     """A call is outside what the recipe was checked for."""
 
 
-def replacement(name: str, original: Callable[..., Any], recipe: Recipe) -> Callable[..., Any]:
+def stand_in(name: str, original: Callable[..., Any], recipe: Recipe) -> Callable[..., Any]:
     names, defaults, count, sin_first = recipe.signature
     axis_index = names.index(AXIS_PARAMETER) if AXIS_PARAMETER in names else None
     cos_index, sin_index = (count - 1, count - 2) if sin_first else (count - 2, count - 1)
@@ -39,6 +39,8 @@ def replacement(name: str, original: Callable[..., Any], recipe: Recipe) -> Call
         if fits and (k is not None or recipe.without_k is not None):
             new = _run(recipe, None if axis_index is None else values[axis_index], q, k, cos, sin)
             if new is not None:
+                if recipe.contiguous:  # Strides choose the attention kernel, and so its bits.
+                    new = new[0].contiguous(), None if k is None else new[1].contiguous()
                 return new[0] if k is None and recipe.without_k is Tensor else new
         if not is_dynamo_compiling():
             warn_slow(f"a patched model calls {name} with shapes, dtypes or options that only its own code handles")

@@ -14,6 +14,7 @@ from typing import Any
 from .probing import Unrecognised, attempt
 
 SETTLE, DEFER = "_settle", "_defer_"  # what the rewritten code calls; DEFER is followed by a norm's name
+Rotations = tuple[tuple[str, int], ...]  # each function's name, and how many tensors it rotates
 _serials = itertools.count()
 
 
@@ -52,7 +53,7 @@ def rebuilt(function: Any, code: CodeType, replacements: dict[str, Any]) -> Func
 
 
 @functools.cache
-def feeding_modules(code: CodeType, rotations: tuple[str, ...]) -> set[str]:
+def feeding_modules(code: CodeType, rotations: Rotations) -> set[str]:
     """Each `name` for which `self.name(x)` can reach a rotation with nothing but transposes in between."""
     found: set[str] = set()
 
@@ -63,7 +64,8 @@ def feeding_modules(code: CodeType, rotations: tuple[str, ...]) -> set[str]:
                 continue
             if not _is_transposed(statement):
                 rotated = {getattr(node, "id", None) for node in _passed_on(statement, rotations)}
-                found.update(module for variable, module in held if variable in rotated)
+                if rotated <= dict(held).keys():
+                    found.update(module for variable, module in held if variable in rotated)
                 used = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
                 held = {(variable, module) for variable, module in held if variable not in used}
             if made := _module_result(statement, code):
@@ -74,7 +76,7 @@ def feeding_modules(code: CodeType, rotations: tuple[str, ...]) -> set[str]:
     return found
 
 
-def deferring(code: CodeType, norms: Collection[str], rotations: tuple[str, ...]) -> CodeType:
+def deferring(code: CodeType, norms: Collection[str], rotations: Rotations) -> CodeType:
     """The same code, where `q = self.norm(x)` puts off the norm and any use but a transpose or a rotation runs it."""
     tree = _parse(code)
     variables, kept = set(), set()
@@ -171,10 +173,9 @@ def _module_result(statement: Any, code: CodeType) -> tuple[str, str, ast.Call] 
     return None
 
 
-def _passed_on(statement: Any, rotations: tuple[str, ...]) -> list[ast.expr]:
+def _passed_on(statement: Any, rotations: Rotations) -> list[ast.expr]:
     """The expressions in a statement that can do with a deferred value: a rotation's q and k, or what is transposed."""
     if _is_transposed(statement):
         return [_untransposed(statement.value)]
     call = _untransposed(statement.value) if isinstance(statement, (ast.Assign, ast.Return)) else None
-    is_rotation = isinstance(call, ast.Call) and getattr(call.func, "id", None) in rotations
-    return call.args[:2] if is_rotation else []  # type: ignore[union-attr]
+    return call.args[: dict(rotations).get(getattr(call.func, "id", ""), 0)] if isinstance(call, ast.Call) else []

@@ -1,0 +1,324 @@
+"""patch on architectures that it has never met, and on lookalikes. Needs no transformers."""
+
+import copy
+import functools
+import pickle
+import pickletools
+import sys
+import warnings
+
+import pytest
+import torch
+from torch import nn
+
+import ropekit
+
+
+def usual(x, cos, sin):
+    first, second = x.chunk(2, -1)
+    return x * cos + torch.cat([-second, first], -1) * sin
+
+
+def turn(q, k, cos, sin, unsqueeze_dim=1, gain=1):
+    cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
+    return usual(q, cos, sin) * gain, usual(k, cos, sin)
+
+
+class Norm(nn.Module):
+    def __init__(self, formula=None):
+        super().__init__()
+        self.weight, self.dropout, self.tiny, self.formula = nn.Parameter(torch.rand(16) + 0.5), 0.1, 0.1, formula
+
+    def forward(self, x):
+        if self.formula:
+            return self.formula(x, self.weight, self.tiny)
+        return (x.float() * (x.float().square().mean(-1, keepdim=True) + self.tiny).rsqrt() * self.weight).to(x.dtype)
+
+
+class Attention(nn.Module):
+    def __init__(self, make_norm=Norm):
+        super().__init__()
+        self.q_norm, self.k_norm = make_norm(), make_norm()
+
+    def forward(self, q, k, cos, sin, between=None, **options):
+        q = self.q_norm(q).transpose(1, 2)
+        k = self.k_norm(k)
+        k = k.transpose(1, 2)
+        if between == "return":
+            return q, k
+        if between == "in place":
+            q.clamp_(-0.5, 0.5)
+        if between == "augmented":
+            k *= 2
+        if between == "width":
+            q = q.transpose(-1, -2).transpose(2, 3)
+        return turn(q, k, cos, sin, **options)
+
+
+def inputs(dtype=torch.float32, tables=None, batch=2, length=5):
+    return (
+        *(torch.randn(2, 5, heads, 16, dtype=dtype) for heads in (4, 2)),
+        *torch.randn(2, batch, length, 16, dtype=tables or dtype),
+    )
+
+
+def assert_same(ours, theirs):
+    torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_stride=True)
+
+
+def norm_runs(monkeypatch, module, *arguments, **options):
+    """The module's result, and how many norms ran on their own."""
+    runs, forward = [], Norm.forward
+    with monkeypatch.context() as patches:
+        patches.setattr(Norm, "forward", lambda self, x: runs.append(self) or forward(self, x))
+        return module(*arguments, **options), len(runs)
+
+
+@pytest.fixture(autouse=True)
+def warn_again():
+    ropekit.backends.warn_slow.cache_clear()
+
+
+@pytest.mark.parametrize("tables", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
+def test_every_pair_of_dtypes_keeps_its_bits_and_result_dtype(dtype, tables):
+    module, given = Attention(), inputs(dtype, tables)
+    expected = module(*given)
+    assert ropekit.patch(module, fuse_norm=False).patched == [""]
+    with warnings.catch_warnings(), ropekit.use_backend("torch"):
+        warnings.simplefilter("error")
+        assert_same(module(*given), expected)
+
+
+@pytest.mark.parametrize("between, alone", [(None, 0), ("return", 2), ("in place", 2), ("augmented", 2), ("width", 2)])
+def test_a_norm_runs_alone_only_if_its_result_has_another_use(monkeypatch, between, alone):
+    module, given = Attention(), inputs()
+    expected = module(*given, between)
+    assert ropekit.patch(module).fused == [""]
+    result, runs = norm_runs(monkeypatch, module, *given, between)
+    assert runs == alone and all(type(x) is torch.Tensor for x in result)
+    torch.testing.assert_close(result, expected)
+
+
+def test_later_changes_to_a_norm_count():
+    stock, given = Attention(), inputs()
+    ropekit.patch(module := copy.deepcopy(stock))
+    for change in (
+        lambda m: [setattr(norm, "tiny", 2.0) for norm in m.children()],
+        lambda m: setattr(m.k_norm, "tiny", 3.0),
+        lambda m: setattr(m.q_norm, "weight", nn.Parameter(torch.full((1,), 2.0))),
+    ):
+        change(stock), change(module)
+        torch.testing.assert_close(module(*given), stock(*given))
+    stock.q_norm = module.q_norm = nn.LayerNorm(16)
+    with pytest.warns(ropekit.SlowPathWarning, match="replaced"):
+        assert_same(module(*given), stock(*given))
+
+
+def test_torchs_own_rms_norm_is_fused():
+    module, given = Attention(lambda: nn.RMSNorm(16, eps=0.01)), inputs()
+    expected = module(*given)
+    assert ropekit.patch(module).fused == [""]
+    torch.testing.assert_close(module(*given), expected)
+
+
+@pytest.mark.parametrize(
+    "make_norm",
+    [
+        lambda: nn.LayerNorm(16, bias=False),
+        lambda: Norm(lambda x, w, eps: w * x * (x.square().sum(-1, keepdim=True) + eps).rsqrt()),
+        lambda: Norm(lambda x, w, eps: w * x / (x.square().mean(-1, keepdim=True).sqrt() + eps)),
+        lambda: Norm(lambda x, w, eps: w * x * (x.square().mean((-1, -2), keepdim=True) + eps).rsqrt()),
+        lambda: Norm(lambda x, w, eps: (2 + w) * x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()),
+    ],
+)
+def test_a_lookalike_norm_is_not_fused(make_norm):
+    module, given = Attention(make_norm), inputs()
+    expected, report = module(*given), ropekit.patch(module)
+    assert report == ropekit.PatchReport(patched=[""], unfused={"": "k_norm is not an RMSNorm"})
+    assert_same(module(*given), expected)
+
+
+def overwriting(q, k, cos, sin):
+    results = turn(q, k, cos, sin)
+    return q.copy_(results[0]), k.copy_(results[1])
+
+
+@pytest.mark.parametrize(
+    "lookalike",
+    [
+        lambda q, k, cos, sin: (turn(q, k, cos, sin)[0], k),
+        lambda q, k, cos, sin: turn(q, k, cos, sin, gain=1.0001),
+        lambda q, k, cos, sin: turn(q.clamp(-8, 8), k, cos, sin),
+        lambda q, k, cos, sin: turn(q, k, cos.flip(1), sin.flip(1)),
+        lambda q, k, cos, sin: turn(q, k, cos, sin * (torch.arange(q.shape[-1]) < 64)),
+        lambda q, k, cos, sin: (*turn(q, k, cos, sin), q),
+        lambda q, k, cos, sin: 1 / 0,
+        overwriting,
+    ],
+)
+def test_a_lookalike_rotation_is_left_alone(lookalike):
+    class Other(nn.Module):
+        def forward(self, *given):
+            return apply_rotary(*given)  # noqa: F821
+
+    with pytest.MonkeyPatch.context() as patches, pytest.warns(UserWarning, match="changed nothing in Other"):
+        patches.setitem(globals(), "apply_rotary", lookalike)
+        report = ropekit.patch(module := Other())
+    assert type(module) is Other and not report.patched and report.skipped[""].startswith("apply_rotary ")
+
+
+@pytest.mark.parametrize(
+    "given, options", [(inputs(), {"gain": 2}), (inputs(length=1), {}), (inputs(), {"unsqueeze_dim": -3})]
+)
+def test_a_call_that_was_not_probed_goes_to_the_models_own_code(given, options):
+    module = Attention()
+    expected = module(*given, **options)
+    ropekit.patch(module)
+    with pytest.warns(ropekit.SlowPathWarning, match="a patched model calls turn"):
+        assert_same(module(*given, **options), expected)
+    torch.compiler.reset()
+    assert_same(torch.compile(module, backend="eager", fullgraph=True)(*given, **options), expected)
+
+
+@pytest.mark.filterwarnings("ignore::ropekit.SlowPathWarning")
+def test_a_wrong_call_raises_the_models_own_error():
+    ropekit.patch(module := Attention())
+    with pytest.raises(RuntimeError, match="must match the size"):
+        module(*inputs(batch=3))
+    with pytest.raises(TypeError, match="unexpected keyword argument 'other'"):
+        module(*inputs(), other=1)
+
+
+def test_tables_get_their_gradients():
+    stock, given = Attention(), [x.requires_grad_() for x in inputs(batch=1)]
+    ropekit.patch(module := copy.deepcopy(stock))
+    ours, theirs = (
+        torch.autograd.grad(sum(x.sin().sum() for x in m(*given)), [*given, *m.parameters()]) for m in (module, stock)
+    )
+    torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+
+
+def test_without_source_the_rotation_is_still_patched():
+    namespace = {"turn": turn}
+    exec("def forward(self, q, k, cos, sin):\n q = self.q_norm(q)\n return turn(q, k, cos, sin, 2)", namespace)
+    module, given = type("Typed", (Attention,), {"forward": namespace["forward"]})(), inputs()
+    expected, report = module(*given), ropekit.patch(module)
+    assert report.patched == [""] and "source" in report.unfused[""]
+    assert_same(module(*given), expected)
+
+
+def test_a_norm_whose_result_is_captured_is_not_fused():
+    class Capturing(Attention):
+        def forward(self, q, k, cos, sin):
+            q = self.q_norm(q)
+            k = self.k_norm(k)
+            later = lambda: q  # noqa: E731
+            rotated = turn(q, k, cos, sin, 2)
+            return rotated, later()
+
+    module, given = Capturing(), inputs()
+    expected = module(*given)
+    assert not ropekit.patch(module).fused
+    assert_same(module(*given), expected)
+
+
+def test_decorators_and_super_still_work():
+    def doubled(method):
+        @functools.wraps(method)
+        def wrapper(*args):
+            return [2 * x for x in method(*args)]
+
+        return wrapper
+
+    class Decorated(Attention):
+        @doubled
+        @torch.no_grad()
+        def forward(self, q, k, cos, sin, *, axis=2):
+            super().extra_repr()
+            q = self.q_norm(q)
+            k = self.k_norm(k)
+            return turn(q, k, cos, sin, axis)
+
+    module, given = Decorated(), inputs()
+    expected = module(*given)
+    assert ropekit.patch(module).fused == [""]
+    torch.testing.assert_close(result := module(*given), expected)
+    assert not result[0].requires_grad
+
+
+def test_what_cannot_be_reached_is_named():
+    class Child(Attention):
+        def forward(self, *given):
+            return self.apply_rope(*given)
+
+    model = nn.ModuleDict({"child": Child(), "replaced": Attention(), "plain": Attention(), "other": nn.Linear(1, 1)})
+    model.replaced.forward = lambda *given: given
+    report = ropekit.patch(model)
+    assert report.patched == ["plain"] and list(report.skipped) == ["child", "replaced"]
+    assert "apply_rope" in report.skipped["child"] and "replaced on this instance" in report.skipped["replaced"]
+
+
+def test_bad_arguments_and_models_without_rope():
+    with pytest.warns(UserWarning, match="changed nothing in Linear"):
+        assert ropekit.patch(nn.Linear(1, 1)) == ropekit.PatchReport()
+    for verb in (ropekit.patch, ropekit.unpatch):
+        with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
+            verb("Qwen/Qwen3-0.6B")
+    with pytest.raises(TypeError, match="fuse_norm"):
+        ropekit.patch(Attention(), fuse_norm="no")
+
+
+def test_a_class_put_on_top_of_the_patch_is_not_lost():
+    ropekit.patch(model := nn.Sequential(Attention(), Attention()))
+    model[1].__class__ = type("Sharded", (type(model[1]),), {})
+    classes = list(map(type, model))
+    with pytest.raises(RuntimeError, match="1 became a Sharded"):
+        ropekit.unpatch(model)
+    assert list(map(type, model)) == classes
+
+
+def test_probing_ignores_and_keeps_the_callers_state(monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "turn", functools.partial(turn))  # not yet probed
+    module = Attention()
+    state, weight = torch.get_rng_state(), module.q_norm.weight.clone()
+    with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode():
+        assert ropekit.patch(module).fused == [""]
+    assert torch.equal(torch.get_rng_state(), state) and torch.equal(module.q_norm.weight, weight)
+    assert module.q_norm.tiny == 0.1
+
+
+def first_release_pickle(module, version=b"\x01", fuse_norm=pickle.NEWTRUE):
+    """The opcodes that ropekit 0.1 wrote around a module's state. Every later release must open them."""
+    revive = b"\x80\x02cropekit.integrations.transformers\n_revive\n"
+    arguments = b"K" + version + f"c{__name__}\n{type(module).__name__}\n".encode() + fuse_norm + b"\x87R"
+    return revive + arguments + pickle.dumps(vars(module), 2)[2:-1] + b"b."
+
+
+@pytest.mark.parametrize("fuse_norm, alone", [(pickle.NEWTRUE, 0), (pickle.NEWFALSE, 2)])
+def test_pickles_of_the_first_release_open(monkeypatch, fuse_norm, alone):
+    stock, given = Attention(), inputs()
+    module = pickle.loads(first_release_pickle(stock, fuse_norm=fuse_norm))
+    result, runs = norm_runs(monkeypatch, module, *given)
+    assert type(module) is not Attention and runs == alone
+    torch.testing.assert_close(result, stock(*given))
+
+
+def test_a_pickle_holds_one_name_of_ropekit():
+    ropekit.patch(module := Attention())
+    words = [argument for _, argument, _ in pickletools.genops(pickle.dumps(module, 2)) if isinstance(argument, str)]
+    assert [word for word in words if "ropekit" in word] == ["ropekit.integrations.transformers _revive"]
+    assert module.__reduce_ex__(2)[1] == (1, Attention, True)
+
+
+def test_a_pickle_from_a_later_release_says_so():
+    with pytest.raises(RuntimeError, match="upgrade ropekit"):
+        pickle.loads(first_release_pickle(Attention(), version=b"\x02"))
+
+
+def test_a_pickle_whose_model_code_has_changed_opens_unpatched(monkeypatch):
+    ropekit.patch(module := Attention())
+    saved = pickle.dumps(module)
+    monkeypatch.setattr(sys.modules[__name__], "turn", lambda q, k, cos, sin: (q, k))
+    with pytest.warns(UserWarning, match="restored without ropekit"):
+        assert type(pickle.loads(saved)) is Attention
