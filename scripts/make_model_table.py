@@ -47,9 +47,14 @@ REMOTE_CODE: dict[str, Row] = {
     "internlm2": {"pairing": "half"},
     "kimi_k2": {"pairing": "interleaved", "softmax": True, "defaults": {"qk_rope_head_dim": 64}},
     "minicpm": {"pairing": "half"},
+    "nemotron-nas": {"pairing": "half"},
+    "orion": {"pairing": "half"},
     "phi3_v": {"pairing": "half", "defaults": {"original_max_position_embeddings": 4096}},
+    "phi3small": {"pairing": "half", "layers": {ALL_LAYERS: {"fallback": {"rope_theta": 1e6}}}},
     "qwen": {"pairing": "half", "defaults": {"head_dim": 128, "use_dynamic_ntk": True}},
 }
+# Names under which models were published before transformers took them in.
+EARLIER_NAMES = {"exaone4_5_text": "exaone4", "phi4mm": "phi4_multimodal", "stablelm_epoch": "stablelm"}
 # What probing a config class cannot show: (model type, layer type) -> fields of its rule.
 CORRECTIONS: dict[tuple[str, str], Row] = {
     # The class consumes rope_theta for the full layers first, but the model has one base.
@@ -67,7 +72,8 @@ CORRECTIONS: dict[tuple[str, str], Row] = {
 
 
 def make_rows() -> list[Row]:
-    rows = REMOTE_CODE | {name: text_row(name) for name in text_model_types()}
+    rows = REMOTE_CODE | {name: {"renamed_to": later} for name, later in EARLIER_NAMES.items()}
+    rows |= {name: text_row(name) for name in text_model_types()}
     while wrappers := {name: row for name in CONFIG_MAPPING if name not in rows and (row := wrapper_row(name, rows))}:
         rows |= wrappers
     return [{"type": name} | row for name, row in sorted(rows.items())]
@@ -78,8 +84,13 @@ def wrapper_row(name: str, rows: dict[str, Row]) -> Row | None:
     spec = next((specs[key] for key in TEXT_KEYS if key in specs), None)
     if spec is None or spec.model_type not in rows:
         return None
-    is_fixed = issubclass(spec.config_class, transformers.PreTrainedConfig)
-    return {"text": spec.model_type} | ({"text_is_fixed": True} if is_fixed else {})
+    row: Row = {"text": spec.model_type, "text_is_fixed": issubclass(spec.config_class, transformers.PreTrainedConfig)}
+    # Most classes use init_kwargs only when there is no nested config. A few fill in its missing keys from them.
+    if spec.init_kwargs and "init_kwargs, **self.text_config" in inspect.getsource(CONFIG_MAPPING[name]):
+        row["defaults"] = {
+            key: spec.init_kwargs[key] for key in (*DEFAULT_KEYS, "rope_theta") if key in spec.init_kwargs
+        }
+    return {key: value for key, value in row.items() if value}
 
 
 def text_row(name: str) -> Row:
@@ -162,10 +173,8 @@ def scales_softmax(name: str, layer: str | None) -> bool:
 def mrope(config: Any, layer: str | None, interleaved: bool) -> tuple[str | None, list[int] | None]:
     """The M-RoPE layout and its default sections, from which pairs move with each axis."""
     rotary = rotary_module(config)
-    if (
-        not re.search(r"position_ids\.expand\((\d|len)|mrope_section", inspect.getsource(rotary.forward))
-        or config.model_type == "hunyuan_vl_text"
-    ):
+    has_axes = re.search(r"position_ids\.expand\((\d|len)|mrope_section", inspect.getsource(rotary.forward))
+    if not has_axes or config.model_type == "hunyuan_vl_text":  # Its axes split pairs, so from_config refuses it.
         return None, None
     sections = getattr(rotary(copy.deepcopy(config)), "mrope_section", None)
     sections = sections[layer] if isinstance(sections, dict) else sections

@@ -9,7 +9,6 @@ import copy
 import functools
 import importlib.util
 import inspect
-import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -42,7 +41,9 @@ RUNNABLE: dict[str, dict[str, Any]] = {
     "hunyuan_vl_text": {"head_dim": 128, "rope_parameters": {"mrope_section": [64]}},
     "laguna": _BOTH,
     "mellum": _BOTH,
+    "minimax": {"head_dim": 128},
     "ministral": {"head_dim": 128},
+    "mixtral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
     "qwen3_omni_moe_text": {"head_dim": 128},
     "qwen4_exp_text": {"indexer_n_heads": 2, "indexer_kv_heads": 1, "indexer_head_dim": 256}
@@ -132,9 +133,10 @@ def _closest_class(config_class: type, kind: str) -> type:
         return wanted is not None and config_class.__name__ in str(wanted.annotation)
 
     def closeness(cls: type) -> tuple[bool, bool, bool, int, int]:
-        shared = os.path.commonprefix([cls.__name__, config_class.__name__.removesuffix("Config")])
-        is_text = not re.search("Vision|Audio|Cross|DiT", cls.__name__[len(shared) :])
-        return is_text, cls.__name__ in built, takes_config(cls), len(shared), -len(cls.__name__)
+        stem = config_class.__name__.removesuffix("Config")
+        shared = max(size for size in range(len(stem) + 1) if cls.__name__.startswith(stem[:size]))
+        is_text = not re.search("Vision|Audio|Cross|DiT", cls.__name__[shared:])
+        return is_text, cls.__name__ in built, takes_config(cls), shared, -len(cls.__name__)
 
     module = _modeling(config_class)
     members = [cls for cls in vars(module).values() if inspect.isclass(cls) and cls.__module__ == module.__name__]

@@ -201,13 +201,18 @@ class LongRope(Scaling):
 
     def _for_length(self, seq_len: int) -> Scaling:
         if seq_len > self.original_max_position_embeddings:
-            return _PerPair(tuple(self.long_factor), self.long_mscale or self._attention_factor)
-        return _PerPair(tuple(self.short_factor), self.short_mscale or self._attention_factor)
+            return _PerPair(tuple(self.long_factor), self._magnitude(self.long_mscale))
+        return _PerPair(tuple(self.short_factor), self._magnitude(self.short_mscale))
+
+    def _magnitude(self, mscale: float | None) -> float:
+        stretch = math.log(max(self.factor, 1.0), self.original_max_position_embeddings)
+        return mscale or self.attention_factor or math.sqrt(1 + stretch)
 
     @property
     def _attention_factor(self) -> float:
-        stretch = math.log(max(self.factor, 1.0), self.original_max_position_embeddings)
-        return self.attention_factor or math.sqrt(1 + stretch)
+        if self._magnitude(self.short_mscale) != self._magnitude(self.long_mscale):
+            raise ValueError("this LongRope's attention factor depends on the sequence length: call for_length(n)")
+        return self._magnitude(self.short_mscale)
 
 
 @dataclass(frozen=True)
@@ -294,10 +299,10 @@ def _blend(freq: float, factor: float, share: float) -> float:
 def _number(name: str, value: object, zero: bool = False) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
         raise TypeError(f"{name} must be a number, got {value!r}")
-    number = float(value)
-    if not math.isfinite(number) or number < 0 or (number == 0 and not zero):
-        raise ValueError(f"{name} must be finite and {'not negative' if zero else 'positive'}, got {value!r}")
-    return number
+    # Within these limits no formula above overflows.
+    if (value < 1e-30 or not value <= 1e30) and not (zero and value == 0):
+        raise ValueError(f"{name} must be {'zero or ' if zero else ''}positive, from 1e-30 to 1e30, got {value!r}")
+    return float(value)
 
 
 def _store_numbers(scaling: Scaling, *names: str, optional: bool = False, zero: bool = False) -> None:

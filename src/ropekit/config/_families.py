@@ -29,7 +29,7 @@ def _chatglm(config: Config, overrides: Overrides) -> None:
         raise ValueError("the first ChatGLM (position_encoding_2d) rotates each half of a head apart: use two Ropes")
     if config.get("multi_query_attention"):
         config["num_key_value_heads"] = config.get("multi_query_group_num", 1)
-    ratio = positive("rope_ratio", config.get("rope_ratio") or 1)
+    ratio = positive("rope_ratio", config.pop("rope_ratio", None) or 1)
     # One key, two meanings: ChatGLM2-32K divides positions by it, and later models multiply the base.
     if "chatglm2" in str(config.get("_name_or_path")).lower() and ratio != 1:
         config["rope_scaling"] = {"rope_type": "linear", "factor": ratio}
@@ -39,7 +39,7 @@ def _chatglm(config: Config, overrides: Overrides) -> None:
             "for ChatGLM3 and GLM-4 pass base=160000"
         )
     else:
-        config.setdefault("rope_theta", 10_000 * ratio)
+        config["rope_theta"] = positive("rope_theta", config.get("rope_theta") or 10_000 * ratio)
 
 
 def _dbrx(config: Config, overrides: Overrides) -> None:
@@ -79,8 +79,9 @@ def _hunyuan_vl(config: Config, overrides: Overrides) -> None:
 
 
 def _minimax_m3(config: Config, overrides: Overrides) -> None:
-    # Its config class always saves rotary_dim, but its code reads only partial_rotary_factor.
-    config.pop("rotary_dim", None)
+    # Its code reads only partial_rotary_factor, so a rotary_dim that disagrees is named and not used.
+    if not any(block.get("partial_rotary_factor") for block in (*_blocks(config), config)):
+        config["partial_rotary_factor"] = 1
 
 
 def _mistral_large4(config: Config, overrides: Overrides) -> None:
@@ -92,7 +93,7 @@ def _mistral_large4(config: Config, overrides: Overrides) -> None:
 
 
 def _molmo2(config: Config, overrides: Overrides) -> None:
-    scaled, blocks = config.get("rope_scaling_layers"), _blocks(config)
+    scaled, blocks = config.pop("rope_scaling_layers", None), _blocks(config)
     if isinstance(scaled, list) and blocks and len(scaled) != config.get("num_hidden_layers"):
         block = blocks[0] | blocks[-1]
         unscaled = {"rope_theta": block.get("rope_theta")}
@@ -107,8 +108,16 @@ def _olmo_hybrid(config: Config, overrides: Overrides) -> None:
 
 def _phi3(config: Config, overrides: Overrides) -> None:
     for block in _blocks(config):
-        if block.get("rope_type", block.get("type")) == "yarn":  # an early name of LongRoPE
-            block.update(rope_type="longrope", type=None)
+        # An early name of LongRoPE.
+        block.update({key: "longrope" for key in ("rope_type", "type") if block.get(key) == "yarn"})
+
+
+def _phi3_small(config: Config, overrides: Overrides) -> None:
+    scale = positive("rope_position_scale", config.pop("rope_position_scale", None) or 1)
+    for block in _blocks(config):
+        block.setdefault("short_mscale", 1.0)
+    if scale != 1 and not _blocks(config):
+        config["rope_scaling"] = {"rope_type": "linear", "factor": 1 / scale}
 
 
 def _phi3_v(config: Config, overrides: Overrides) -> None:
@@ -117,8 +126,8 @@ def _phi3_v(config: Config, overrides: Overrides) -> None:
 
 
 def _qwen(config: Config, overrides: Overrides) -> None:
-    if flag("use_dynamic_ntk", config.get("use_dynamic_ntk") or False):
-        config["max_position_embeddings"] = config.get("seq_length")
+    if flag("use_dynamic_ntk", config.get("use_dynamic_ntk") or False) and "scaling" not in overrides:
+        config["max_position_embeddings"] = whole("seq_length, which use_dynamic_ntk needs,", config.get("seq_length"))
         config["rope_scaling"] = {"rope_type": "dynamic", "factor": 2.0, "doubling": True}
 
 
@@ -146,6 +155,7 @@ FAMILIES: dict[str | None, Callable[[Config, Overrides], None]] = {
     "olmo_hybrid": _olmo_hybrid,
     "phi3": _phi3,
     "phi3_v": _phi3_v,
+    "phi3small": _phi3_small,
     "phi4_multimodal": _phi3,
     "qwen": _qwen,
     "zamba2": _zamba2,

@@ -6,8 +6,11 @@ from ._model import Model, with_usual_names
 from ._source import Config, warn
 from ._table import ALL_LAYERS, LayerRule
 
+_MAX_LAYERS = 2048
 # Keys of a block that do not belong to its scaling.
 SHARED_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved", "interleaved")
+# Keys that make a block a scaling.
+FACTOR_KEYS = {"factor", "alpha", "long_factor"}
 _SHAPE_KEYS = ("head_dim", "qk_rope_head_dim", "num_attention_heads", "num_key_value_heads")
 _SHAPE_SPELLINGS = {
     "full_attention": {"global_head_dim": "head_dim", "num_global_key_value_heads": "num_key_value_heads"},
@@ -33,6 +36,8 @@ def split_layers(model: Model) -> dict[str, list[Layer]]:
     stated = stated_layer_types(model.config)
     changes = _changes_by_layer(model.config)
     nested, _ = _blocks(model.config)
+    if (count := max(len(stated), len(changes), len(nested))) > _MAX_LAYERS:
+        raise ValueError(f"the config describes {count} layers, expected at most {_MAX_LAYERS}")
     names = list(nested or model.kind.layers)
     if changes and stated and (names == [ALL_LAYERS] or not nested):
         names = list(dict.fromkeys(stated))
@@ -61,7 +66,7 @@ def stated_layer_types(config: Config) -> list[str]:
 
 def _changes_by_layer(config: Config) -> dict[int, Config]:
     listed = config.get("per_layer_config", {})
-    if not isinstance(listed, dict) or not all(key.isdigit() and isinstance(v, dict) for key, v in listed.items()):
+    if not isinstance(listed, dict) or not all(key.isdecimal() and isinstance(v, dict) for key, v in listed.items()):
         raise ValueError(f"per_layer_config must map layer numbers to objects, got {listed!r}")
     changes = {int(index): with_usual_names(change) for index, change in listed.items()}
     for key, name in _LISTS.items():
@@ -79,7 +84,12 @@ def _blocks(config: Config) -> tuple[dict[str, Config | None], Config]:
         block = config.get(key) or {}
         if not isinstance(block, dict):
             raise ValueError(f"{key} must be an object or null, got {block!r}")
-        if any(isinstance(inner, dict) for inner in block.values()):
+        if objects := [name for name, inner in block.items() if isinstance(inner, dict)]:
+            if factors := sorted(FACTOR_KEYS & set(_without_nulls(block))):
+                raise ValueError(
+                    f"{key} has both {factors[0]!r} and the object {objects[0]!r}: "
+                    "it must be one scaling, or one object per layer type"
+                )
             nested |= {name: inner for name, inner in block.items() if inner is None or isinstance(inner, dict)}
             # transformers leaves these beside the layer types, and reads none of them.
             for stray in sorted(set(block) - set(nested) - {"rope_type", "type", *SHARED_KEYS}):
@@ -128,10 +138,13 @@ def _layer(model: Model, name: str, change: Config) -> Layer | None:
                 warn(f"{key} is {top[key]!r} at the top of the config and {flat[key]!r} in its block, which is used")
     else:
         block = rule.block | top
-        if "rope_theta" in config and not any(other.theta_key == "rope_theta" for other in rules.values()):
+        is_read = "layer_theta" in config or any(other.theta_key == "rope_theta" for other in rules.values())
+        if "rope_theta" in config and not is_read:
             warn(f"{model.name} does not read a top-level rope_theta; put it under a layer type of rope_parameters")
     if rule.scaled:
         block = _overlay(block, flat)
+    if "rope_type" in rule.block and block.keys().isdisjoint({"rope_type", "type", *FACTOR_KEYS}):
+        warn(f"the block has no rope_type; 'default' is used, although {model.name} has {rule.block['rope_type']!r}")
     if "layer_theta" in config and not nested:
         block["rope_theta"] = config["layer_theta"]
     # An explicit rotary_dim outranks the type's usual share of the head.

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 from ..scaling import DynamicNTK, Linear, Llama3, LongRope, Ntk, Proportional, Scaling, Yarn
-from ._layers import SHARED_KEYS, Layer
+from ._layers import FACTOR_KEYS, SHARED_KEYS, Layer
 from ._source import Config, flag, positive, warn
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -61,7 +61,7 @@ def read_scaling(layer: Layer, softmax: bool) -> Scaling | None:
     name = rope_type(layer.block)
     if name not in _BUILDERS:
         raise ValueError(f"unknown rope type {name!r}: pass scaling=, or use one of {', '.join(_BUILDERS)}")
-    if not {"rope_type", "type"} & set(layer.block) and {"factor", "alpha", "long_factor"} & set(layer.block):
+    if not {"rope_type", "type"} & set(layer.block) and FACTOR_KEYS & set(layer.block):
         raise ValueError(f"the scaling block needs the key 'rope_type' (or 'type'), got {sorted(layer.block)}")
     older = rope_type({"type": layer.block.get("type", name)})
     if older not in (name, "default"):

@@ -14,14 +14,8 @@ from ._table import ALL_LAYERS
 _READ_FOR_ANY_TYPE = {
     *SPELLINGS["rope_theta"],
     *SPELLINGS["partial_rotary_factor"],
-    *(
-        "rope_parameters",
-        "rope_scaling",
-        "rotary_dim",
-        "qk_rope_head_dim",
-        "layer_rope_theta",
-        "partial_rotary_factors",
-    ),
+    *("rope_parameters", "rope_scaling", "rotary_dim", "qk_rope_head_dim"),
+    *("layer_rope_theta", "partial_rotary_factors"),
 }
 
 
@@ -60,10 +54,7 @@ def read_config(config: Any, *, layer_type: str | None = None, **overrides: Any)
                 f"this model's layers differ in RoPE: pass layer_type, one of {', '.join(sorted(by_type))}"
             )
         raise ValueError(f"{' and '.join(differing)} differs between layers of one type: pass {differing[0]}=")
-    if not model.is_known:
-        for key in model.config:
-            if re.search(r"(?<!p)rope|rotary", key) and key not in _READ_FOR_ANY_TYPE:
-                warn(f"the key {key!r} is not used, as its meaning for model_type {model.name!r} is unknown")
+    _name_unused_keys(model)
 
     heads = _common(layers, "num_attention_heads")
     length = getattr(arguments["scaling"], "original_max_position_embeddings", None)
@@ -87,6 +78,16 @@ def layer_types(config: Any) -> tuple[str, ...]:
         return ()
     first, *others = (read_arguments(model, layer, moot) for layers in by_type.values() for layer in layers)
     return tuple(sorted(by_type)) if any(other != first for other in others) else ()
+
+
+def _name_unused_keys(model: Model) -> None:
+    """Of a known type, only keys that look as if they change frequencies; of an unknown one, all about RoPE."""
+    read = _READ_FOR_ANY_TYPE | {rule.theta_key for rule in model.kind.layers.values()}
+    for key in model.config:
+        if key in read or not re.search(r"(?<!p)rope|rotary", key) or re.search("vision|audio|index", key):
+            continue
+        if not model.is_known or re.search("theta|base|scal|factor|ratio|pct|percent|fraction", key):
+            warn(f"the key {key!r} is not used, as its meaning for model_type {model.name!r} is unknown")
 
 
 def _choose(model: Model, by_type: dict[str, list[Layer]], layer_type: str | None) -> list[Layer]:

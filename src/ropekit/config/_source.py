@@ -1,10 +1,12 @@
 """Turn a path, a folder, a dict or a transformers config into plain values."""
 
+import inspect
 import json
 import os
 import re
 import warnings
 from collections.abc import Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -31,12 +33,18 @@ def load(source: Any) -> Config:
 
 
 def warn(message: str) -> None:
-    warnings.warn(f"ropekit: {message}", stacklevel=2)
+    """Warn at the caller's line, so that Python's once-per-line filter does not hide a second model's warning."""
+    frame, level = inspect.currentframe(), 1
+    while frame and frame.f_globals.get("__name__", "").startswith("ropekit."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(f"ropekit: {message}", stacklevel=level)
 
 
 def positive(key: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not 0 < value < 1e300:
+    if isinstance(value, bool) or not isinstance(value, Real) or value <= 0 or value != value:
         raise ValueError(f"{key} must be a positive number, got {value!r}")
+    if value < 1e-30 or not value <= 1e30:
+        raise ValueError(f"{key} must be between 1e-30 and 1e30, got {value!r}")
     return float(value)
 
 

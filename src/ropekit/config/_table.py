@@ -33,6 +33,7 @@ class ModelType:
     trailing: bool = False  # the last values of a head rotate, not the first
     backwards: bool = False  # angles are negated
     softmax: bool = False  # YaRN's mscale_all_dim also scales attention
+    renamed_to: str | None = None  # the name under which transformers took the model in
     text: str | None = None  # a multimodal type's language model
     text_is_fixed: bool = False  # whatever model_type the nested config claims
 
