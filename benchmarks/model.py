@@ -1,7 +1,7 @@
 """Time a whole model, stock and patched: `generate`, and a training step with its peak memory.
 
-    python benchmarks/model.py [--json]     # Qwen3-0.6B's shape with random weights, on a GPU
-    python benchmarks/model.py --tiny       # a dry run, on any machine
+    python benchmarks/model.py [--json FILE]    # Qwen3-0.6B's shape with random weights, on a GPU
+    python benchmarks/model.py --tiny           # a dry run, on any machine
 
 One model is patched and unpatched in turn, so that drift in the host's speed reaches every variant alike.
 """
@@ -10,6 +10,7 @@ import argparse
 import json
 import statistics
 import time
+from pathlib import Path
 
 import torch
 import transformers
@@ -21,6 +22,7 @@ QWEN3_0_6B |= {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 
 TINY = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 256}
 TINY |= {"num_attention_heads": 4, "num_key_value_heads": 2, "head_dim": 32}
 VARIANTS = {"stock": None, "patched": True, "patched, fuse_norm=False": False}
+MIN_ROUNDS = 3
 
 
 def select(model, variant):
@@ -49,12 +51,15 @@ def check(model, ids):
     return errors
 
 
-def race(model, step, rounds):
-    """Each variant's median time in ms, median speed-up within a round, and peak memory. A first round warms up."""
+def race(model, step, seconds):
+    """Each variant's median time in ms, median speed-up within a round, and peak memory.
+
+    A first round warms up. Rounds then repeat for about `seconds`, so a slow host gives fewer and not a longer run.
+    """
     gpu = model.device.type == "cuda"
     wait = torch.cuda.synchronize if gpu else lambda: None
     times, peaks, order = {variant: [] for variant in VARIANTS}, {}, list(VARIANTS)
-    for _ in range(rounds + 1):
+    while len(times["stock"]) <= MIN_ROUNDS or sum(sum(own[1:]) for own in times.values()) < seconds * 1e3:
         for variant in order:
             select(model, variant)
             if gpu:
@@ -71,10 +76,10 @@ def race(model, step, rounds):
         ratios = [stock / ms for stock, ms in zip(times["stock"][1:], own[1:], strict=True)]
         results[variant] = {"ms": statistics.median(own[1:]), "speedup": statistics.median(ratios)}
         results[variant] |= {"speedup_range": [min(ratios), max(ratios)], "peak_mib": peaks[variant]}
-    return results
+    return {"rounds": len(times["stock"]) - 1, "results": results}
 
 
-def measure(tiny, rounds):
+def measure(tiny, seconds):
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     prompt, new, batch = (8, 4, (2, 16)) if tiny else (32, 16, (4, 2048))
     torch.manual_seed(0)
@@ -94,10 +99,9 @@ def measure(tiny, rounds):
         "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
         "versions": {"torch": torch.__version__, "transformers": transformers.__version__},
         "model": "tiny Qwen3" if tiny else "Qwen3-0.6B's shape",
-        "rounds": rounds,
         "logit_error": check(model, ids),
-        "generate": {"prompt_tokens": prompt, "new_tokens": new, "results": race(model, generate, rounds)},
-        "train": {"batch": batch, "results": race(model.train(), train, min(rounds, 5))},
+        "generate": {"prompt_tokens": prompt, "new_tokens": new, **race(model, generate, seconds)},
+        "train": {"batch": batch, **race(model.train(), train, seconds / 4)},
     }
 
 
@@ -108,7 +112,7 @@ def show(found):
         "train": "forward and backward on {batch[0]} x {batch[1]} tokens",
     }
     for name, title in titles.items():
-        print(title.format(**found[name]))
+        print(f"{title.format(**found[name])}: median (range) of {found[name]['rounds']} rounds")
         for variant, result in found[name]["results"].items():
             low, high = result["speedup_range"]
             memory = "" if result["peak_mib"] is None else f"  peak {result['peak_mib']:.0f} MiB"
@@ -117,13 +121,15 @@ def show(found):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("--json", action="store_true", help="print JSON instead of a table")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="also write the results there")
     parser.add_argument("--tiny", action="store_true", help="use a model of two small layers")
-    parser.add_argument("--rounds", type=int, default=9, help="timed calls of generate for each variant")
+    parser.add_argument("--seconds", type=float, default=12, help="how long to time generate; training gets a quarter")
     arguments = parser.parse_args()
-    if arguments.rounds < 1:
-        parser.error("--rounds must be at least 1")
+    if arguments.json and not arguments.json.parent.is_dir():
+        parser.error(f"--json: there is no folder {arguments.json.parent}")
     if not arguments.tiny and not torch.cuda.is_available():
         parser.error("the full model needs a CUDA device; try --tiny")
-    found = measure(arguments.tiny, arguments.rounds)
-    print(json.dumps(found, indent=1)) if arguments.json else show(found)
+    found = measure(arguments.tiny, arguments.seconds)
+    show(found)
+    if arguments.json:
+        arguments.json.write_text(json.dumps(found, indent=1) + "\n")
