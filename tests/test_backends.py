@@ -1,0 +1,47 @@
+"""Every backend against the reference and a float64 oracle, on random calls."""
+
+import math
+import random
+from unittest import mock
+
+import pytest
+import torch
+from cases import check_call, random_call
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from ropekit.core import dispatch
+
+SEEDS = st.integers(0, 2**32)  # Drawing each choice from Hypothesis would favour the simplest calls.
+
+
+@pytest.fixture(autouse=True)
+def one_random_tile(monkeypatch):
+    """Small inputs would otherwise only ever meet the smallest tile."""
+    tiles = pytest.importorskip("ropekit.backends.triton.tiles")
+    rule, rng = tiles.tiles_for, random.Random(0)
+    monkeypatch.setattr(tiles, "tiles_for", lambda layout: [(math.inf, rng.choice(rule(layout))[1])])
+    with mock.patch.dict(dispatch._plans, clear=True):
+        yield
+
+
+@settings(max_examples=40)
+@given(seed=SEEDS)
+def test_random_forward_calls(device, seed):
+    check_call(random_call(random.Random(seed), device))
+
+
+@settings(max_examples=10)
+@given(seed=SEEDS)
+def test_random_norm_backward_calls(device, seed):
+    check_call(random_call(random.Random(seed), device, backward=True))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("batch", range(80))
+def test_thousands_of_random_calls_on_the_gpu(batch):
+    for seed in range(25 * batch, 25 * (batch + 1)):
+        try:
+            check_call(random_call(random.Random(seed), torch.device("cuda"), backward=seed % 8 == 0))
+        except Exception as error:
+            raise AssertionError(f"seed {seed}: {error}") from error
