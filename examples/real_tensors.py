@@ -1,7 +1,7 @@
 """Check ropekit against the tensors inside a real model, bit for bit.
 
-    python examples/real_tensors.py capture smollm.pt    # on the CPU; needs transformers and downloads the model
-    python examples/real_tensors.py check smollm.pt      # on the GPU if there is one; needs only the file
+python examples/real_tensors.py capture smollm.pt    # on the CPU; needs transformers and downloads the model
+python examples/real_tensors.py check smollm.pt      # on the GPU if there is one; needs only the file
 """
 
 import argparse

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from published import require_model
 
 import ropekit
 
@@ -10,17 +11,6 @@ transformers = pytest.importorskip("transformers")
 from tiny_models import kernel_calls  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def load(auto_class, name, **options):
-    try:
-        return auto_class.from_pretrained(name, local_files_only=True, **options)
-    except OSError:
-        pass
-    try:
-        return auto_class.from_pretrained(name, **options)
-    except OSError as error:
-        pytest.skip(f"{name} cannot be downloaded: {str(error).splitlines()[0]}")
 
 
 @pytest.mark.parametrize(
@@ -32,7 +22,8 @@ def load(auto_class, name, **options):
     ],
 )
 def test_same_logits_and_text(name, task):
-    model = load(getattr(transformers, f"AutoModelFor{task}"), name, dtype=torch.float32).to(DEVICE)
+    require_model(name)
+    model = getattr(transformers, f"AutoModelFor{task}").from_pretrained(name, dtype=torch.float32).to(DEVICE)
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     ids = tokenizer("The three longest rivers in the world are the", return_tensors="pt").input_ids.to(DEVICE)
 
