@@ -24,7 +24,7 @@ class Settings:
     """What a config says about one layer type's RoPE. ``Rope(**settings.arguments)`` builds it.
 
     `model_type` is the language model's. `trained_length` is the context length before any scaling.
-    Fields are None where the config does not tell.
+    `kv_heads` counts the heads of k that rotate, so it is 1 for MLA. Fields are None where the config does not tell.
     """
 
     arguments: dict[str, Any]
@@ -57,13 +57,14 @@ def read_config(config: Any, *, layer_type: str | None = None, **overrides: Any)
     _name_unused_keys(model)
 
     heads = _common(layers, "num_attention_heads")
+    kv_heads = _common(layers, "num_key_value_heads") if "num_key_value_heads" in layers[0].config else heads
     length = getattr(arguments["scaling"], "original_max_position_embeddings", None)
     return Settings(
         arguments,
         model.name,
         layer_type,
         heads,
-        _common(layers, "num_key_value_heads") if "num_key_value_heads" in layers[0].config else heads,
+        1 if "qk_rope_head_dim" in layers[0].config else kv_heads,
         length or _common(layers, "max_position_embeddings"),
     )
 

@@ -1,0 +1,136 @@
+"""`ropekit bench`: check each call, time it, and report."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import backends
+from . import machine, rivals, workload
+from .text import progress, table
+from .timing import Case, graph_us, host_us
+from .workload import Shape, Workload
+
+FORMAT = 1  # of the JSON. New keys keep it; a key that goes or changes its meaning raises it.
+USUAL = Shape(32, 8, 128, 128, "half")
+DTYPES = ("bfloat16", "float16", "float32")
+TOKENS = {"cuda": (1, 32, 256, 2048, 16384), "cpu": (1, 16, 128, 1024, 4096)}
+CPU_ROUND_US = 30_000
+
+Row = dict[str, Any]
+
+
+class Step(NamedTuple):
+    tokens: int
+    name: str
+    kind: str
+    build: Callable[[Workload], Any]
+
+    def __str__(self) -> str:
+        return f"{self.name}, {self.tokens} tokens"
+
+
+OWN = (
+    ("Rope", "ropekit", workload.rope),
+    ("rotate", "ropekit", workload.with_table),
+    ("eager", "eager", workload.eager),
+    ("limit", "limit", workload.limit),
+)
+
+
+def run(
+    shape: Shape, device: torch.device, dtype: str | None, sizes: Sequence[int] | None, quick: bool, as_json: bool
+) -> int:
+    backend = machine.backend(device)
+    if reason := backends.unavailable(backend, device):
+        raise ValueError(f"backend {backend!r} was asked for, but {reason}")
+    dtype = dtype or ("bfloat16" if device.type == "cuda" else "float32")
+    sizes = sizes or TOKENS[device.type][:: 2 if quick else 1]
+    report: dict[str, Any] = {
+        "format": FORMAT,
+        "versions": machine.versions(),
+        "device": str(device),
+        "device_name": machine.device_name(device),
+        "threads": torch.get_num_threads(),
+        "backend": backend,
+        "dtype": dtype,
+        "shape": shape._asdict(),
+        "quick": quick,
+    }
+    # Rivals go last, since a kernel that crashes takes the process's GPU context with it.
+    steps = [Step(tokens, *contender) for tokens in sizes for contender in OWN]
+    steps += [Step(tokens, rival.name, "rival", rival) for rival in rivals.installed(device) for tokens in sizes]
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    with contextlib.redirect_stdout(sys.stderr), contextlib.closing(progress(steps)) as shown:  # Rivals log to stdout.
+        rows = [_measure(step, shape, getattr(torch, dtype), device, 3 if quick else 9) for step in shown]
+    report["results"] = [row for tokens in sizes for row in _compared([r for r in rows if r["tokens"] == tokens])]
+    print(json.dumps(report, indent=1) if as_json else _as_text(report))
+    return int(any(row["kind"] == "ropekit" and row["status"] != "ok" for row in rows))
+
+
+def _measure(step: Step, shape: Shape, dtype: torch.dtype, device: torch.device, rounds: int) -> Row:
+    row: Row = {"tokens": step.tokens, "name": step.name, "kind": step.kind, "status": "ok", "reason": None}
+    row |= {"us": None, "gb_per_s": None}
+    try:
+        x = Workload(shape, step.tokens, dtype, device)
+        call = step.build(x)
+        # Enough for tables, products and sums that are all rounded to the dtype, and for Rope's own cos and sin.
+        tolerance = max(4 * torch.finfo(dtype).eps, 1e-5)
+        if step.kind != "limit" and not (error := x.error(call)) <= tolerance:
+            reason = f"off by {error:.2g} of the largest value, where {tolerance:.2g} is allowed"
+            return row | {"status": "wrong", "reason": reason}
+        us = _time(call, x, rounds)
+    except Exception as failure:  # Another library can raise anything, and a size may not fit the memory.
+        first_line = str(failure).strip().partition("\n")[0]
+        return row | {"status": "failed", "reason": f"{type(failure).__name__}: {first_line}"}
+    return row | {"us": us, "gb_per_s": 2 * x.elements * dtype.itemsize / us / 1e3}
+
+
+def _time(call: Case, x: Workload, rounds: int) -> float:
+    if x.device.type == "cuda":
+        torch.cuda.empty_cache()  # Earlier graphs' memory cannot be released during a capture.
+        return graph_us(call, x.sets, 200 if x.tokens <= workload.CACHED_TOKENS else 20, rounds)
+    return host_us(call, max(1, round(CPU_ROUND_US / host_us(call, 1, 1))), rounds)
+
+
+def _compared(rows: list[Row]) -> list[Row]:
+    """One size's rows, each with the baselines' times over its own."""
+
+    def fastest(kind: str) -> float | None:
+        return min((row["us"] for row in rows if row["kind"] == kind and row["us"]), default=None)
+
+    baselines = {f"vs_{kind}": fastest(kind) for kind in ("eager", "limit", "rival")}
+    return [row | {key: us and row["us"] and us / row["us"] for key, us in baselines.items()} for row in rows]
+
+
+def _as_text(report: dict[str, Any]) -> str:
+    shape, results = Shape(**report["shape"]), report["results"]
+    clock = f"wall time, threads: {report['threads']}" if report["device"] == "cpu" else "GPU time"
+    rotated = f", {shape.rotary_dim} rotated" if shape.rotary_dim < shape.head_dim else ""
+    heading = (
+        f"{report['device_name']} ({report['device']}), {report['backend']} backend, {clock}\n"
+        f"{shape.q_heads} + {shape.k_heads} heads of {shape.head_dim}{rotated}, {shape.pairing} pairs, "
+        f"{report['dtype']}"
+    )
+    columns = {"us": ("us", "{:,.2f}"), "gb_per_s": ("GB/s", "{:,.1f}")}
+    columns |= {"vs_eager": ("vs eager", "{:.2f}x"), "vs_limit": ("of limit", "{:.0%}")}
+    if any(row["vs_rival"] for row in results):
+        columns["vs_rival"] = ("vs best rival", "{:.2f}x")
+    lines = [["tokens", "call", "check", *[title for title, _ in columns.values()]]]
+    for row in results:
+        first = row["name"] == OWN[0][0]
+        if first and len(lines) > 1:
+            lines.append([""] * len(lines[0]))
+        figures = [form.format(row[key]) if row[key] else "" for key, (_, form) in columns.items()]
+        check = "" if (row["kind"], row["status"]) == ("limit", "ok") else row["status"]
+        lines.append([str(row["tokens"]) if first else "", row["name"], check, *figures])
+    notes = list(dict.fromkeys(f"{row['name']} {row['status']}: {row['reason']}" for row in results if row["reason"]))
+    if not any(row["kind"] == "rival" for row in results):
+        notes.append("No rival library for this device is installed.")
+    return "\n\n".join(filter(None, [heading, table(lines, right={0, *range(3, len(lines[0]))}), "\n".join(notes)]))

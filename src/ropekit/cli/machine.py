@@ -1,0 +1,95 @@
+"""`ropekit info`: this machine's versions, devices and backends."""
+
+from __future__ import annotations
+
+import importlib.metadata
+import os
+import platform
+import re
+from pathlib import Path
+
+import torch
+
+from .. import backends
+from .text import table
+
+SWITCHES = ("ROPEKIT_BACKEND", "ROPEKIT_CHECK", "ROPEKIT_VLLM", "TRITON_INTERPRET")
+
+
+def describe() -> str:
+    devices = [torch.device("cpu"), *[torch.device("cuda", index) for index in range(_gpus())]]
+    rows = [["device", "backend", "name"], *[[str(device), backend(device), device_name(device)] for device in devices]]
+    parts = [
+        table([[name, found or "not installed"] for name, found in versions().items()]),
+        table(rows),
+        table([["backend", "status"], *[[name, _status(name, devices)] for name in backends.BACKENDS]]),
+        "\n".join(f"{name}={os.environ[name]}" for name in SWITCHES if name in os.environ),
+    ]
+    return "\n\n".join(filter(None, parts))
+
+
+def version(package: str) -> str | None:
+    try:
+        return importlib.metadata.version(package)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def versions() -> dict[str, str | None]:
+    return {
+        "ropekit": version("ropekit"),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "triton": next(filter(None, map(version, ("triton", "triton-rocm", "pytorch-triton"))), None),
+        "numba": version("numba"),
+    }
+
+
+def choose_device(name: str | None) -> torch.device:
+    name = name or ("cuda" if _gpus() else "cpu")
+    if name == "cpu":
+        return torch.device(name)
+    if not (match := re.fullmatch("cuda(?::([0-9]+))?", name)):
+        raise ValueError(f"--device is {name!r}, expected cpu, cuda or cuda:N")
+    index = int(match[1] or 0)
+    if index >= _gpus():
+        raise ValueError(
+            f"--device is {name}, but " + (f"the last GPU is cuda:{_gpus() - 1}" if _gpus() else _no_gpu())
+        )
+    return torch.device("cuda", index)
+
+
+def device_name(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    cpuinfo = Path("/proc/cpuinfo")
+    match = cpuinfo.exists() and re.search(r"^model name\s*: (.+)", cpuinfo.read_text(), re.MULTILINE)
+    return match[1] if match else platform.processor() or platform.machine()
+
+
+def backend(device: torch.device) -> str:
+    """The backend that calls on a device go to."""
+    if asked := backends.chosen.get() or os.environ.get("ROPEKIT_BACKEND"):
+        if asked not in backends.BACKENDS:
+            raise ValueError(f"ROPEKIT_BACKEND is {asked!r}, expected one of {backends.BACKENDS}")
+        return asked
+    name = "cpu" if device.type == "cpu" else "triton"
+    return "torch" if backends.unavailable(name, device) else name
+
+
+def _status(name: str, devices: list[torch.device]) -> str:
+    if usable := [str(device) for device in devices if not backends.unavailable(name, device)]:
+        return f"available on {', '.join(usable)}"
+    if name == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
+        return f"unavailable: {backends.unavailable(name, devices[-1]) if _gpus() else _no_gpu()}"
+    return f"unavailable: {backends.unavailable(name, devices[0])}"
+
+
+def _gpus() -> int:
+    return torch.cuda.device_count() if torch.cuda.is_available() else 0
+
+
+def _no_gpu() -> str:
+    if torch.backends.cuda.is_built():
+        return "PyTorch finds no GPU; check the driver and CUDA_VISIBLE_DEVICES"
+    return "this build of PyTorch has no CUDA or ROCm support"
