@@ -277,6 +277,8 @@ def _describe(form: _Form, x: Any, kv: Any, x_out: Any, kv_out: Any, *angles: An
     if x_out is None and kv_out is None:
         return call._replace(options=call.options._replace(inplace=True))
     q_out, k_out, v_out = _split(form, x_out, kv_out)
+    if form.part == "k":  # A v moves only beside a k, so the keys take k's place, and q has no heads.
+        call, q_out, k_out = call._replace(q=q[:, :, :0], k=q), q_out[:, :, :0], q_out
     return call._replace(
         options=call.options._replace(inverse=form.inverse), q_out=q_out, k_out=k_out, v=v, v_out=v_out
     )
