@@ -64,7 +64,7 @@ def run(
     }
     # Rivals go last, since a kernel that crashes takes the process's GPU context with it.
     steps = [Step(tokens, *contender) for tokens in sizes for contender in OWN]
-    steps += [Step(tokens, rival.name, "rival", rival) for rival in rivals.installed(device) for tokens in sizes]
+    steps += [Step(tokens, rival.name, "rival", rival.load) for rival in rivals.installed(device) for tokens in sizes]
     if device.type == "cuda":
         torch.cuda.set_device(device)
     with contextlib.redirect_stdout(sys.stderr), contextlib.closing(progress(steps)) as shown:  # Rivals log to stdout.

@@ -23,9 +23,9 @@ def save_wavelengths(layers: list[Settings], path: Path) -> None:
 
     figure = Figure(figsize=(6.4 * len(layers), 4.4), layout="constrained")
     for panel, settings in zip(figure.subplots(1, len(layers), sharey=True, squeeze=False)[0], layers, strict=True):
-        scaling = settings.arguments["scaling"]
-        unscaled = Rope(**{**settings.arguments, "scaling": None})
-        panel.semilogy(wavelengths(unscaled), ".-", color="gray", label="unscaled")
+        unscaled = dict(settings.arguments)
+        scaling = unscaled.pop("scaling")
+        panel.semilogy(wavelengths(Rope(**unscaled)), ".-", color="gray", label="unscaled")
         if scaling is not None:
             for when, rope in ropes(settings).items():
                 panel.semilogy(wavelengths(rope), ".-", label=f"{type(scaling).__name__} {when}".strip())

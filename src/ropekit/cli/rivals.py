@@ -19,7 +19,7 @@ class Rival(NamedTuple):
     build: Callable[[Any, Workload], Rotation]
     devices: tuple[str, ...] = ("cuda",)
 
-    def __call__(self, x: Workload) -> Rotation:
+    def load(self, x: Workload) -> Rotation:
         return self.build(importlib.import_module(self.module), x)
 
 

@@ -97,11 +97,9 @@ def _build(
 
     yarn = _take(unread, *_DEEPSEEK_KEYS, "attention_factor", "truncate") if kind == "yarn" else {}
     if kind in ("default", "yarn") and "mrope_section" in unread:
-        factor = unread.pop("factor") if kind == "yarn" else None
-        mrope = _take(unread, "mrope_section", "mrope_interleaved")
-        return MRotaryEmbedding(
-            *common, dtype, positions_factor=positions_factor, scaling_factor=factor, **mrope, **yarn
-        )
+        mrope = _take(unread, "mrope_section", "mrope_interleaved") | yarn
+        mrope["scaling_factor"] = unread.pop("factor") if kind == "yarn" else None
+        return MRotaryEmbedding(*common, dtype, positions_factor=positions_factor, **mrope)
     if kind == "default":
         return RotaryEmbedding(*common, dtype)
     if kind == "yarn":
