@@ -204,6 +204,37 @@ def test_plain_backward_is_one_kernel():
     assert sum(event.device_type == torch.autograd.DeviceType.CUDA for event in profiler.events()) == 1
 
 
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error::ropekit.SlowPathWarning")
+def test_norm_backward_repeats_bit_for_bit_at_a_models_size():
+    (qkv,), weights = leaves((2, 2051, 48, 128), device="cuda", dtype=torch.bfloat16), leaves(128, 128, device="cuda")
+    (q, k, _), positions = qkv.split([32, 8, 8], 2), torch.arange(2051, device="cuda")
+    outputs, grads = Rope(128)(q, k, positions, norm=QKNorm(*weights)), [torch.randn_like(x) for x in (q, k)]
+    first, *later = (torch.autograd.grad(outputs, (q, k, *weights), grads, retain_graph=True) for _ in range(10))
+    assert all(all(map(torch.equal, first, each)) for each in later)
+
+    exact = [eager(x.double(), positions, weight.double()) for x, weight in zip((q, k), weights, strict=True)]
+    expected = torch.autograd.grad(exact, (q, k, *weights), [grad.double() for grad in grads])
+    torch.testing.assert_close(first[:2], expected[:2], rtol=2**-7, atol=1e-4)
+    torch.testing.assert_close(first[2:], expected[2:], rtol=1e-4, atol=1e-2)  # sums of 131264 terms, each near 1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_cuda_autocast_changes_no_bit(dtype):
+    x, projection, *weights = leaves((257, 16), (6 * 128, 16), 128, 128, device="cuda")
+    positions, results = torch.arange(257, device="cuda"), []
+    with torch.autocast("cuda", dtype):
+        q, k = torch.nn.functional.linear(x, projection).view(257, 6, 128).split([4, 2], 1)
+    grads = [torch.randn_like(each) for each in (q, k)]
+    for enabled in (True, False):
+        with torch.autocast("cuda", dtype, enabled=enabled):
+            outputs = Rope(128)(q, k, positions, norm=QKNorm(*weights))
+        results.append([*outputs, *torch.autograd.grad(outputs, (q, k, *weights), grads)])
+    assert [each.dtype for each in results[0]] == [dtype] * 4 + [torch.float32] * 2
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
 def test_training_after_a_meta_build_and_a_first_call_in_inference_mode(device):
     with torch.device("meta"):
         rope = Rope(4)
@@ -213,8 +244,8 @@ def test_training_after_a_meta_build_and_a_first_call_in_inference_mode(device):
         rope(x, None, position)
     out, _ = rope(x.requires_grad_(), None, position)
     out.sum().backward()  # This gradient has stride 0.
-    assert out.flatten().tolist() == pytest.approx(R1, abs=2e-6)
-    assert x.grad.flatten().tolist() == pytest.approx([1.381773, 1.009950, -0.301169, 0.989950], abs=2e-6)
+    assert out.flatten().tolist() == pytest.approx(R1, abs=1e-5)
+    assert x.grad.flatten().tolist() == pytest.approx([1.381773, 1.009950, -0.301169, 0.989950], abs=1e-5)
 
 
 @pytest.mark.parametrize("case", ["per element", "norm, partial"])

@@ -10,7 +10,6 @@ from torch._inductor.utils import run_and_get_code
 from torch._subclasses import FakeTensorMode
 from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
-from torch.testing import assert_close
 from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -23,6 +22,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::ropekit.SlowPathWarning")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROPE = Rope(8)
+# Some routes take the reference, whose cos and sin may be 2e-6 from a kernel's.
+assert_close = partial(torch.testing.assert_close, rtol=1e-5, atol=5e-5)
 
 
 @pytest.fixture(autouse=True)
@@ -89,10 +90,20 @@ def test_opcheck(case):
     assert set(results.values()) == {"SUCCESS"}
 
 
+def test_the_operators_keep_the_arguments_that_exported_programs_name():
+    tensors = "q k cos sin positions offsets inv_freq q_weight k_weight"
+    written = "q_out k_out v v_out k_cache v_cache slots k_scale v_scale"
+    options = "head_axis rotary_dim q_start k_start pairing out_pairing axes frequencies position_divisor inverse"
+    options += " transpose stepwise eps weight_offset inplace keep_k out_dtype"
+    for name, own in (("rotate", ""), ("rotate_into", written), ("norm_backward", "q_grad k_grad")):
+        arguments = getattr(torch.ops.ropekit, name).default._schema.arguments
+        assert [each.name for each in arguments if not each.has_default_value()] == f"{tensors} {own} {options}".split()
+
+
 def test_fullgraph_gives_the_known_result():
     x, position = torch.tensor([[[1.0, 2, 3, 4]]], device=DEVICE), torch.tensor([1], device=DEVICE)
     out, k = torch.compile(Rope(4), fullgraph=True)(x, None, position)
-    assert out.flatten().tolist() == pytest.approx([-1.984111, 1.959901, 2.462378, 4.019800], abs=2e-6)
+    assert out.flatten().tolist() == pytest.approx([-1.984111, 1.959901, 2.462378, 4.019800], abs=1e-5)
     assert k is None
 
 
@@ -212,6 +223,57 @@ def test_autocast_and_checkpointing_compile():
 
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     assert_trains_alike(compiled, layer, inputs(grad=True), layer.parameters())
+
+
+@pytest.mark.gpu
+def test_inductor_trains_a_projection_under_autocast():
+    rope, weights = Rope(128), [randn(128, grad=True) for _ in range(2)]
+
+    def function(x, projection):
+        with torch.autocast(DEVICE, torch.bfloat16):
+            q, k, _ = (x @ projection).unflatten(-1, (8, 128)).split([4, 2, 2], 2)
+            return rope(q, k, torch.arange(x.shape[1], device=DEVICE), norm=QKNorm(*weights))
+
+    compiled = torch.compile(function, fullgraph=True, dynamic=True)
+    for tokens in (65, 131):
+        arguments = randn(3, tokens, 32, grad=True), randn(32, 8 * 128, grad=True)
+        with compiling_only(tokens == 65):
+            ours, theirs = compiled(*arguments), function(*arguments)
+        grads = [torch.randn_like(out) for out in theirs]
+        ours, theirs = ([*outs, *torch.autograd.grad(outs, (*arguments, *weights), grads)] for outs in (ours, theirs))
+        for result, expected in zip(ours, theirs, strict=True):
+            assert result.dtype == expected.dtype and (result - expected).norm() < 0.01 * expected.norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_a_compiled_decode_step_copies_neither_qkv_nor_the_cache(mode):
+    rope, norm = Rope(128), QKNorm(randn(128), randn(128))
+
+    def step(x, projection, positions, slots, k_cache, v_cache):
+        q, k, v = (x @ projection).view(len(x), 8, 128).split([4, 2, 2], 1)
+        store = Store(k_cache=k_cache, v=v, v_cache=v_cache, slots=slots, keep_k=False)
+        return rope(q, k, positions, norm=norm, store=store, inplace=True)[0]
+
+    caches, expected = ([torch.zeros(4, 16, 2, 128, dtype=torch.bfloat16, device=DEVICE) for _ in "kv"] for _ in "ab")
+    for cache in caches:
+        torch._dynamo.mark_static_address(cache)  # A CUDA graph may only write to inputs that never move.
+    compiled = torch.compile(step, fullgraph=True, mode=mode)
+    torch._dynamo.utils.counters.clear()
+    for index in range(4):
+        arguments = (
+            randn(5, 32).bfloat16(),
+            randn(32, 8 * 128).bfloat16(),
+            inputs()[2],
+            torch.randperm(64)[:5].to(DEVICE),
+        )
+        if index == 0 and mode == "default":  # CUDA graphs split the code into several functions.
+            q, (code,) = run_and_get_code(compiled, *arguments, *caches)
+            assert_only_calls_ropekit(code, allocations=1)
+        else:
+            q = compiled(*arguments, *caches)
+        assert_close([q, *caches], [step(*arguments, *expected), *expected], rtol=2**-7, atol=0.02)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
 
 
 @pytest.mark.gpu

@@ -12,10 +12,11 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
+from test_patch_recognition import Attention, inputs
 from torch import nn
 from torch.testing import assert_close
 
-from ropekit import QKNorm, Rope, Store, rotate
+from ropekit import QKNorm, Rope, Store, patch, rotate
 
 if not (dist.is_available() and dist.is_gloo_available()):
     pytest.skip("needs torch.distributed with gloo", allow_module_level=True)
@@ -213,6 +214,17 @@ def fsdp2_built_on_the_meta_device(mesh):
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
+
+
+@check()
+def fsdp2_around_a_patched_module(mesh):
+    whole, given = Attention(), inputs()
+    model = copy.deepcopy(whole)
+    assert patch(model).fused == [""]
+    fully_shard(model, mesh=mesh)
+    for each in (model, whole):
+        sum(out.sin().mean() for out in each(*given)).backward()
+    assert_same_gradients(model, whole)
 
 
 def run_checks(rank, folder):

@@ -3,6 +3,8 @@
 import copy
 import io
 import pickle
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -15,6 +17,7 @@ from tiny_models import kernel_calls, tiny_config, tiny_model  # noqa: E402
 
 IDS = torch.randint(3, 64, (2, 9), generator=torch.Generator().manual_seed(0))
 LAYERS = ["model.layers.0.self_attn", "model.layers.1.self_attn"]
+GREEDY = {"max_new_tokens": 8, "min_new_tokens": 8, "do_sample": False}
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
 
 
@@ -36,6 +39,7 @@ def logits(model):
 
 
 def gradients(model, autocast=False):
+    """Of one step. Whatever ropekit does in it must include the norm."""
     ids = IDS.to(model.device)
     with torch.autocast(model.device.type, torch.bfloat16, enabled=autocast), kernel_calls() as calls:
         loss = model.train()(ids, labels=ids, use_cache=False).loss
@@ -84,11 +88,10 @@ def test_every_backend_trains_with_the_fused_norm(device):
 def test_generate(model_type, cache):
     stock, patched = pair(causal_lm(model_type))
     mask = torch.ones_like(IDS).index_put((torch.tensor(0), torch.arange(3)), torch.tensor(0))
-    options = {"attention_mask": mask, "max_new_tokens": 6, "min_new_tokens": 6, "do_sample": False}
-    options |= {"cache_implementation": cache, "disable_compile": True}
+    options = dict(GREEDY, attention_mask=mask, cache_implementation=cache, disable_compile=True)
     with kernel_calls() as calls:
         assert torch.equal(patched.generate(IDS, **options), stock.generate(IDS, **options))
-    assert len(calls) >= 6 and set(calls) == {"norm"}
+    assert len(calls) >= 8 and set(calls) == {"norm"}
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text", "olmo2"])
@@ -99,15 +102,19 @@ def test_autocast_keeps_every_bit_without_the_fused_norm(model_type):
         assert calls and torch.equal(result, logits(stock)[0])
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text"])
-def test_training_under_autocast_is_as_accurate_as_before(model_type):
-    stock, patched = pair(causal_lm(model_type))
+def assert_as_accurate_under_autocast(model):
+    stock, patched = pair(model)
     exact = gradients(copy.deepcopy(stock))
     ours, theirs = (
         sum((grad - exact[name]).norm() / exact[name].norm() for name, grad in gradients(model, True).items())
         for model in (patched, stock)
     )
     assert ours < 1.25 * theirs
+
+
+@pytest.mark.parametrize("model_type", ["qwen3", "gemma3_text"])
+def test_training_under_autocast_is_as_accurate_as_before(model_type):
+    assert_as_accurate_under_autocast(causal_lm(model_type))
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -194,6 +201,51 @@ def test_copies_are_patched_and_independent(clone, fuse_norm):
     assert logits(twin)[1] == [] and logits(patched)[1] == calls
 
 
+def test_a_new_process_opens_a_pickled_model_without_importing_ropekit_first(tmp_path):
+    _, patched = pair(causal_lm().bfloat16())  # The fused norm then shows in the last bits.
+    torch.save((patched, IDS, logits(patched)[0]), tmp_path / "model.pt")
+    script = """
+import sys, torch
+model, ids, expected = torch.load(sys.argv[1], weights_only=False)
+import ropekit
+assert torch.equal(model(ids, use_cache=False).logits, expected)
+ropekit.unpatch(model)
+assert not torch.equal(model(ids, use_cache=False).logits, expected)
+"""
+    done = subprocess.run([sys.executable, "-c", script, tmp_path / "model.pt"], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+
+
+def test_a_kernelized_model_keeps_its_norm_kernels_and_the_patch():
+    kernels = pytest.importorskip("kernels")
+    used = []
+
+    class Norm(torch.nn.Module):
+        def forward(self, hidden_states):
+            used.append(self)
+            return type(self).forward(self, hidden_states)
+
+    class Repository:
+        layer_name = "Norm"
+
+        def load(self):
+            return Norm
+
+    def kernelize(model):
+        mapping = {"RMSNorm": {"cpu": Repository()}}
+        with kernels.use_kernel_mapping(mapping, inherit_mapping=False):
+            kernels.kernelize(model, mode=kernels.Mode.INFERENCE, device="cpu")
+
+    model = causal_lm()
+    expected = logits(model)[0]
+    kernelize(model)
+    report = ropekit.patch(model)
+    assert report.patched == list(report.unfused) == LAYERS and "use_kernels" in report.unfused[LAYERS[0]]
+    kernelize(model)  # as train() and eval() do
+    result, calls = logits(model)
+    assert calls == ["plain"] * 2 and torch.equal(result, expected) and model.model.layers[0].self_attn.q_norm in used
+
+
 @pytest.mark.parametrize("patch_first", [False, True])
 def test_device_map_with_offloaded_layers(tmp_path, patch_first):
     accelerate = pytest.importorskip("accelerate")
@@ -258,6 +310,32 @@ def test_a_model_on_the_meta_device_can_be_patched_before_it_has_weights():
     model.load_state_dict(stock.state_dict(), assign=True)
     model.model.rotary_emb = stock.model.rotary_emb
     torch.testing.assert_close(logits(model)[0], logits(stock)[0], **CLOSE)
+
+
+@pytest.mark.gpu
+@pytest.mark.filterwarnings("error::ropekit.SlowPathWarning")
+class TestOnAGpu:
+    @pytest.mark.parametrize(
+        "model_type, dtype, fuse_norm",
+        [("llama", torch.float16, True), ("qwen3", torch.bfloat16, False), ("qwen3", torch.float32, True)],
+    )
+    def test_generate(self, model_type, dtype, fuse_norm):
+        stock, patched = pair(causal_lm(model_type, head_dim=128).to("cuda", dtype), fuse_norm=fuse_norm)
+        options = dict(GREEDY, output_logits=True, return_dict_in_generate=True)
+        with kernel_calls() as calls:
+            ours, theirs = (model.generate(IDS.to("cuda"), **options) for model in (patched, stock))
+        fused = dtype == torch.float32
+        assert calls == ["norm" if fused else "plain"] * 16 and torch.equal(ours.sequences, theirs.sequences)
+        torch.testing.assert_close(ours.logits, theirs.logits, **CLOSE if fused else {"rtol": 0, "atol": 0})
+
+    def test_generate_with_a_static_cache_which_transformers_compiles(self):
+        stock, patched = pair(causal_lm(num_hidden_layers=1).to("cuda"))
+        torch.compiler.reset()
+        ours = patched.generate(IDS.to("cuda"), **GREEDY, cache_implementation="static")
+        assert torch.equal(ours, stock.generate(IDS.to("cuda"), **GREEDY))
+
+    def test_training_under_autocast(self):
+        assert_as_accurate_under_autocast(causal_lm(head_dim=128).to("cuda"))
 
 
 def test_a_vision_tower():

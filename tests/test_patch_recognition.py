@@ -115,6 +115,33 @@ def test_later_changes_to_a_norm_count():
         assert_same(module(*given), stock(*given))
 
 
+def test_a_weight_that_is_no_longer_a_parameter_is_still_used(monkeypatch):
+    module, given = Attention(), inputs()
+    expected, weight = module(*given), module.q_norm.weight.detach()
+    ropekit.patch(module)
+    del module.q_norm.weight
+    module.q_norm.weight = weight  # as FSDP1 and DataParallel leave it
+    result, runs = norm_runs(monkeypatch, module, *given)
+    torch.testing.assert_close(result, expected)
+    assert runs == 0
+
+
+def test_a_transposed_alias_leaves_the_original_alone():
+    class Aliasing(Attention):
+        def forward(self, q, k, cos, sin, alias):
+            q = self.q_norm(q)
+            k = self.k_norm(k)
+            if alias:
+                other = q.transpose(1, 2)
+                return other, q
+            return turn(q, k, cos, sin, 2)
+
+    module, given = Aliasing(), inputs()
+    expected = module(*given, True)
+    assert ropekit.patch(module).fused == [""]
+    assert_same(module(*given, True), expected)
+
+
 def test_torchs_own_rms_norm_is_fused():
     module, given = Attention(lambda: nn.RMSNorm(16, eps=0.01)), inputs()
     expected = module(*given)
@@ -275,7 +302,7 @@ def test_a_class_put_on_top_of_the_patch_is_not_lost():
     classes = list(map(type, model))
     with pytest.raises(RuntimeError, match="1 became a Sharded"):
         ropekit.unpatch(model)
-    assert list(map(type, model)) == classes
+    assert list(map(type, model)) == classes == list(map(type, copy.deepcopy(model)))
 
 
 def test_probing_ignores_and_keeps_the_callers_state(monkeypatch):

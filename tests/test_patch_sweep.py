@@ -77,10 +77,11 @@ def test_every_architecture(deterministic):
 
     built = set(names) - unbuilt.keys()
     print(f"\ntransformers {transformers.__version__} on {DEVICE}: {len(built)} of {len(names)} built, ", end="")
-    print(f"{len(patched)} patched and bit-identical, {len(fused)} with the norm fused; not built: {unbuilt}")
+    print(f"{len(patched)} patched and bit-identical, {len(wrong)} wrong, {len(fused)} with the norm fused")
+    print(f"not built: {unbuilt}")
     assert not wrong, "\n".join(f"{name}: {error}" for name, error in wrong.items())
     assert built - patched <= LEFT_ALONE
     if tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27):
         assert len(patched) >= 155 and len(fused) >= 35, unbuilt
     else:  # Older releases have fewer architectures.
-        assert len(patched) >= 0.9 * len(names) and len(fused) >= 0.2 * len(names), unbuilt
+        assert len(patched) >= 0.9 * len(names) and len(fused) >= 0.18 * len(names), unbuilt

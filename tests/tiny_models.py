@@ -42,7 +42,8 @@ BOTH = ["sliding_attention", "full_attention"]
 SPECIAL = {
     "bamba": {"attn_layer_indices": [1]},
     "chameleon": {"vocabulary_map": {"<image>": 63}, "vq_config": {"base_channels": 32, "channel_multiplier": [1]}},
-    "cohere_compass_text": {"layer_types": BOTH, "rope_parameters": dict.fromkeys(BOTH, {"rope_theta": 5e4, "mrope_section": [6, 6, 4]})},
+    "cohere_compass_text": {"layer_types": BOTH,
+                            "rope_parameters": {key: {"rope_theta": 5e4, "mrope_section": [6, 6, 4]} for key in BOTH}},
     "dbrx": {"d_model": 128, "n_heads": 4, "n_layers": 2, "ffn_config": {"ffn_hidden_size": 32},
              "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0}},
     "dots3_note_text": {"layer_types": ["indexed_attention"] * 2, "shared_experts_intermediate_size": 16},
@@ -119,8 +120,10 @@ def model_class(config):
     classes = [
         cls for cls in classes if issubclass(cls, transformers.PreTrainedModel) and "PreTrained" not in cls.__name__
     ]
+    stem = type(config).__name__.removesuffix("Config")  # Older releases give some parts their parent's config_class.
     return min(
-        (cls for cls in classes if cls.config_class is type(config)),
+        [cls for cls in classes if cls.config_class is type(config)]
+        or [cls for cls in classes if cls.__name__.removesuffix("Model") == stem],
         key=lambda cls: (not cls.__name__.endswith("Model"), len(cls.__name__)),
     )
 

@@ -62,7 +62,7 @@ def _run_locally(call: Call) -> Outputs:
 
 
 def _sharded_dim(placement: Any, x: Tensor) -> int | None:
-    return placement.dim % x.dim() if hasattr(placement, "dim") else None
+    return None if placement.is_replicate() or placement.is_partial() else placement.dim % x.dim()
 
 
 def _matching_dim(call: Call, name: str, q_dim: int) -> int | None:

@@ -156,7 +156,9 @@ def _subclass(cls: type, forward: Any, rotations: Any, fuse_norm: bool, forms: A
         code = rewrite.deferring(code, dict(forms), _arities(rotations))
         replacements |= {rewrite.SETTLE: norms.settle} | {rewrite.DEFER + name: form.defer for name, form in forms}
 
-    def reduce(self: nn.Module, protocol: int) -> tuple[Any, ...]:
+    def reduce(self: nn.Module, protocol: int) -> Any:
+        if _MARK not in vars(type(self)):  # A class put on top of the patch, such as FSDP's, would be lost.
+            return object.__reduce_ex__(self, protocol)
         return _revive, (_PICKLE_VERSION, cls, fuse_norm), self.__getstate__()
 
     members = {"forward": rewrite.rebuilt(forward, code, replacements), "__reduce_ex__": reduce, _MARK: True}

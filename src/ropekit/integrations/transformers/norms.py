@@ -15,7 +15,7 @@ from torch.nn.modules import module as every_module
 from ...backends import warn_slow
 from .probing import Unrecognised, attempt, isolated, noise
 
-INTERCEPTED = "is hooked, offloaded or replaced by another kernel"
+INTERCEPTED = "is hooked, offloaded or replaced by another kernel (as use_kernels does)"
 
 
 @dataclass(frozen=True)
@@ -31,24 +31,27 @@ class NormForm:
     def defer(self, norm: Any, x: Tensor) -> Any:
         """Stands for `norm(x)` in a patched forward."""
         if type(norm) is self.cls and not _is_intercepted(norm):
-            settings = (getattr(norm, self.eps_attribute), self.weight_offset, self.promotes)
-            return Deferred(norm, x, norm.weight if self.weighted else None, settings)
+            weight = norm._parameters.get("weight")  # norm.weight is ten times as slow.
+            if weight is None and self.weighted:
+                weight = norm.weight
+            return Deferred(norm, x, weight, (getattr(norm, self.eps_attribute), self.weight_offset, self.promotes))
         if not is_dynamo_compiling():
             warn_slow(f"a {self.cls.__name__} {INTERCEPTED}, so it runs apart from the rotation")
         return norm(x)
 
 
 class Deferred:
-    """A norm's result that is yet to be computed. It never leaves the forward that made it: see `rewrite`."""
+    """A norm's result that is yet to be computed. Only one variable of a forward ever holds it: see `rewrite`."""
 
     def __init__(self, norm: nn.Module, x: Tensor, weight: Tensor | None, settings: tuple[float, float, bool]) -> None:
         self.norm, self.x, self.weight, self.settings = norm, x, weight, settings
 
     def transpose(self, a: int, b: int) -> Any:
-        last = (-1, self.x.dim() - 1)
+        last = (-1, self.x.ndim - 1)
         if a in last or b in last:
             return settle(self).transpose(a, b)
-        return Deferred(self.norm, self.x.transpose(a, b), self.weight, self.settings)
+        self.x = self.x.transpose(a, b)
+        return self
 
 
 def settle(value: Any) -> Any:
@@ -56,12 +59,13 @@ def settle(value: Any) -> Any:
 
 
 def _is_intercepted(norm: nn.Module) -> bool:
+    own = norm.__dict__
     return bool(
-        "forward" in norm.__dict__
-        or norm._forward_hooks
-        or norm._forward_pre_hooks
-        or norm._backward_hooks
-        or norm._backward_pre_hooks
+        "forward" in own
+        or own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
         or every_module._global_forward_hooks
         or every_module._global_forward_pre_hooks
     )

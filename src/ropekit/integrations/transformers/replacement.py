@@ -27,7 +27,7 @@ def stand_in(name: str, original: Callable[..., Any], recipe: Recipe) -> Callabl
     others = tuple([index for index in range(count, len(names)) if index != axis_index])
 
     def rotate(*args: Any, **kwargs: Any) -> Any:
-        values = (*args, *defaults[len(args) :])
+        values = args + defaults[len(args) :]
         fits = len(values) == len(names)
         if kwargs:
             values = tuple([kwargs.get(key, value) for key, value in zip(names, values)])  # noqa: B905
