@@ -42,6 +42,7 @@ def test_settings():
     expected |= {"axes": None, "scaling": Llama3(8, 1024), "inv_freq": None}
     assert read_config(config) == Settings(expected, "llama", None, heads=8, kv_heads=2, trained_length=1024)
     assert (read_config(LLAMA).kv_heads, read_config(LLAMA).trained_length) == (8, 8192)
+    assert read_config({"model_type": "deepseek_v3", "num_key_value_heads": 128}).kv_heads == 1
 
 
 def test_reading_does_not_import_transformers():

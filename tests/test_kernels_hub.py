@@ -22,6 +22,8 @@ def test_loads_as_the_rotary_kernel():
 
 def test_its_layer_serves_a_transformers_model():
     transformers = pytest.importorskip("transformers")
+    if not transformers.utils.is_kernels_available():
+        pytest.skip("this transformers does not accept the installed version of kernels")
     sizes = {"hidden_size": 32, "intermediate_size": 16, "num_attention_heads": 4, "num_key_value_heads": 2}
     config = transformers.LlamaConfig(vocab_size=20, num_hidden_layers=1, **sizes)
     model, ids = transformers.LlamaForCausalLM(config).bfloat16(), torch.randint(20, (2, 5))
