@@ -2,10 +2,10 @@
 
 import pytest
 import torch
+from eager import assert_same, randn
 from torch.profiler import ProfilerActivity, profile
 from torch.testing import assert_close
 
-from eager import assert_same, randn
 from ropekit.compat import ascend, flash_attn, flashinfer, hf_rotary, kunlun, liger, lmdeploy, vllm
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -1,14 +1,14 @@
 import itertools
 import math
 
+import eager
 import pytest
 import torch
+from eager import assert_same, randn
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.testing import assert_close
 
-import eager
-from eager import assert_same, randn
 from ropekit.compat import flashinfer
 
 F32 = torch.float32

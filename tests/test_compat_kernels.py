@@ -1,11 +1,11 @@
 """The adapters for LMDeploy, vllm-ascend, the kernel hub's `rotary` and Liger."""
 
+import eager
 import pytest
 import torch
+from eager import assert_same, randn
 from torch.testing import assert_close
 
-import eager
-from eager import assert_same, randn
 from ropekit.compat import ascend, hf_rotary, liger, lmdeploy
 
 

@@ -1,9 +1,9 @@
+import eager
 import pytest
 import torch
+from eager import assert_same, randn
 from torch.testing import assert_close
 
-import eager
-from eager import assert_same, randn
 from ropekit.compat import kunlun, vllm
 
 

@@ -3,12 +3,12 @@
 import copy
 import pickle
 
+import eager
 import pytest
 import torch
+from eager import assert_same, randn
 from torch.testing import assert_close
 
-import eager
-from eager import assert_same, randn
 from ropekit.compat import vllm
 
 BF16 = torch.bfloat16

@@ -2,10 +2,9 @@
 
 from pathlib import Path
 
+import eager
 import pytest
 import torch
-
-import eager
 from eager import assert_same, randn
 
 kernels = pytest.importorskip("kernels")

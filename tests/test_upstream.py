@@ -1,4 +1,4 @@
-"""Four other projects' own RoPE tests. They are not ours to ship, so this runs only where they lie beside the checkout."""
+"""Four other projects' own RoPE tests. They are not ours to ship, so this runs only where they lie nearby."""
 
 import os
 import subprocess

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from eager import assert_same, randn
 from torch.testing import assert_close
 from vllm import envs, plugins
 from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
@@ -11,7 +12,6 @@ from vllm.model_executor.custom_op import CustomOp, op_registry_oot
 from vllm.model_executor.layers import rotary_embedding as real
 from vllm.model_executor.layers.rotary_embedding.ernie45_vl_rope import Ernie4_5_VLRotaryEmbedding
 
-from eager import assert_same, randn
 from ropekit.compat import vllm as ours
 
 HEAD, LENGTH, BF16 = 32, 256, torch.bfloat16
