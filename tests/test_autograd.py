@@ -179,9 +179,9 @@ def test_plain_backward_is_one_launch_on_the_forwards_backend():
         outputs = Rope(8)(q, k, torch.arange(3))
     bind = dispatch._bind
 
-    def counting_bind(site):
-        launch = bind(site)
-        return lambda: launches.append(site) or launch()
+    def counting_bind(*arguments):
+        launch = bind(*arguments)
+        return lambda: launches.append(arguments) or launch()
 
     with mock.patch.multiple(dispatch, _bind=counting_bind, _launches={}), ropekit.use_backend("torch"):
         torch.autograd.grad(outputs, (q, k), grads, retain_graph=True)

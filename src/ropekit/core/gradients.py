@@ -78,7 +78,8 @@ def _weight_gradient(sums: Tensor | None, weight: Tensor | None) -> Tensor | Non
 
 
 def _gradients(call: Call, ctx: Any) -> dict[str, Any]:
-    options, grads = call.options, {}
+    options = call.options
+    grads: dict[str, Any] = {}
     if "cos" in ctx.learns or "sin" in ctx.learns:
         grads["cos"], grads["sin"] = reference.table_gradients(call)
     if options.eps is None:
@@ -88,6 +89,7 @@ def _gradients(call: Call, ctx: Any) -> dict[str, Any]:
         tensors = call.q_grad, call.k_grad, call.cos, call.sin, call.positions, call.offsets, call.inv_freq
         grads["q"], grads["k"] = dispatch.run(as_call, transposed, tensors)
         return grads
+    results: tuple[Any, ...]
     if torch.is_grad_enabled() or routes.is_transformed(call):
         backends.warn_slow("the norm's fused backward cannot itself be differentiated or batched")
         dq, dk, q_sum, k_sum = reference.norm_backward(call)

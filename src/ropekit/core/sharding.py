@@ -19,7 +19,8 @@ def run_sharded(call: Call) -> Outputs:
     """Run a call that holds a DTensor."""
     _check_sharded(call)
     validate(call)
-    if call.k is None or call.k.placements == call.q.placements or call.writes():
+    q: Any = call.q
+    if call.k is None or call.k.placements == q.placements or call.writes():
         return _run_locally(call)
     # With few k heads, tensor parallelism shards q and replicates k. Only q's share of a gradient is then partial.
     _check_placements("k", call.k, call.k_alone())

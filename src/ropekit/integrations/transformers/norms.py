@@ -22,7 +22,7 @@ INTERCEPTED = "is hooked, offloaded or replaced by another kernel (as use_kernel
 class NormForm:
     """Instances of `cls` compute `x * rsqrt(mean(x²) + eps) * (weight + weight_offset)` over the last axis."""
 
-    cls: type
+    cls: Any
     eps_attribute: str
     weighted: bool
     weight_offset: float

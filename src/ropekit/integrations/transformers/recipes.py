@@ -46,8 +46,8 @@ class Formula(NamedTuple):
         start = int(q.shape[-1]) - rotary_dim if self.span == "trailing" else 0
         if self.table == "first":
             cos, sin = cos[..., : rotary_dim // 2], sin[..., : rotary_dim // 2]
-        pairs = {"pairing": self.pairing, "out_pairing": self.out_pairing, "inverse": self.inverse}
-        return Call(Options(rotary_dim=rotary_dim, q_start=start, k_start=start, **pairs, **options), q, k, cos, sin)
+        options |= {"pairing": self.pairing, "out_pairing": self.out_pairing, "inverse": self.inverse}
+        return Call(Options(rotary_dim=rotary_dim, q_start=start, k_start=start, **options), q, k, cos, sin)
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,8 +133,8 @@ def _trial(
 def _first_match(trial: Callable[..., _Trial], layouts: list[Any]) -> tuple[Any, Formula]:
     for layout, (width, tables) in itertools.product(layouts, ((16, ("full", "first")), (8, ("half",)))):
         tried = trial(layout, width=width)
-        for table, inverse, pairings in itertools.product(tables, (False, True), PAIRINGS):
-            if tried.matches(formula := Formula(*pairings, inverse, table)):
+        for table, inverse, (pairing, out_pairing) in itertools.product(tables, (False, True), PAIRINGS):
+            if tried.matches(formula := Formula(pairing, out_pairing, inverse, table)):
                 return layout, formula
     raise Unrecognised("does not give the bits of any rotation that ropekit has")
 

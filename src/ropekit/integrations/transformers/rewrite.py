@@ -167,7 +167,7 @@ def _is_transposed(statement: Any) -> bool:
 def _module_result(statement: Any, code: CodeType) -> tuple[str, str, ast.Call] | None:
     """The variable, module and call of `q = self.module(x)`, with or without transposes."""
     variable = _variable(statement)
-    call = variable and _untransposed(statement.value)
+    call: Any = variable and _untransposed(statement.value)
     if variable and _is_method_call(call, 1) and getattr(call.func.value, "id", None) == code.co_varnames[0]:
         return variable, call.func.attr, call
     return None
