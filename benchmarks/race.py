@@ -15,11 +15,10 @@ import torch
 from harness import RESULTS, compile_in_parallel, save
 from limit import limit_us
 from rivals import libraries, rivals
-from workloads import FITTED, HELD_OUT, USUAL, Inputs, Shape, ours
+from workloads import FITTED, HELD_OUT, JOBS, USUAL, Inputs, Shape, ours
 
 import ropekit
 
-JOBS = ("rope", "norm + rope", "rope + store", "norm + rope + store only", "norm + rope + fp8", "mrope")
 JOB_TOKENS = (1, 32, 256, 2048, 16384)
 USUAL_TOKENS = (1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048, 4096, 16384, 131072)
 SHAPE_TOKENS = (1, 7, 32, 255, 2048, 16385, 131072)

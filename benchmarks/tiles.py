@@ -13,20 +13,24 @@ from unittest import mock
 import torch
 from harness import compile_in_parallel, save
 from limit import limit_us
-from workloads import FITTED, Inputs, Shape, ours
+from workloads import FITTED, JOBS, USUAL, Inputs, Shape, ours
 
 from ropekit.backends.triton import tiles
 from ropekit.backends.triton.tiles import Tile
 from ropekit.core import dispatch
 
-TILES = [Tile(warps, size) for warps in (1, 2, 4, 8) for size in (16, 32, 64)]
+SIZES = [(4, 16, 1), (8, 16, 1), (4, 32, 1), (4, 32, 2), (4, 32, 4), (8, 32, 1), (4, 64, 2), (4, 64, 4)]
+TILES = [Tile(*size, positions_first) for size in SIZES for positions_first in (False, True)]
 TOKENS = (1, 8, 32, 128, 256, 1024, 2048, 16384)
 Item = tuple[str, Shape, Sequence[Tile]]
 
 
 @contextlib.contextmanager
 def using(tile: Tile) -> Iterator[None]:
-    with mock.patch.object(tiles, "tiles_for", lambda _: [(math.inf, tile)]), mock.patch.dict(dispatch._plans, {}, True):
+    with (
+        mock.patch.object(tiles, "tiles_for", lambda _: [(math.inf, tile)]),
+        mock.patch.dict(dispatch._plans, {}, True),
+    ):
         yield
 
 
@@ -49,7 +53,9 @@ def sweep(items: Sequence[Item], path: Path, lengths: Sequence[int] = TOKENS) ->
                 for tile in candidates:
                     with using(tile):
                         times[str(tuple(tile))] = round(x.time(call, 3), 3)
-                rows.append({"job": job, "shape": str(shape), "tokens": tokens, "verb": verb, "limit": limit, "us": times})
+                rows.append(
+                    {"job": job, "shape": str(shape), "tokens": tokens, "verb": verb, "limit": limit, "us": times}
+                )
         save(path, rows)
         print(job, shape, flush=True)
         torch.cuda.empty_cache()
@@ -58,4 +64,6 @@ def sweep(items: Sequence[Item], path: Path, lengths: Sequence[int] = TOKENS) ->
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, required=True)
-    sweep([("rope", shape, TILES) for shape in FITTED], parser.parse_args().json)
+    by_head = [tile._replace(by_head=True) for tile in TILES]
+    items = [("rope", shape, TILES + by_head * (shape.layout == "BHSD")) for shape in FITTED]
+    sweep(items + [(job, USUAL, TILES) for job in JOBS[1:]], parser.parse_args().json)

@@ -13,6 +13,7 @@ import ropekit
 from ropekit.cli.timing import Case, graph_us
 
 BASE = 500_000.0
+JOBS = ("rope", "norm + rope", "rope + store", "norm + rope + store only", "norm + rope + fp8", "mrope")
 TABLE_ROWS = 131_072
 PAGE_SIZE = 16
 MROPE_SECTIONS = (16, 24, 24)

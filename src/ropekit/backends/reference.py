@@ -26,7 +26,7 @@ def run(call: Call) -> None:
         if out is not None:
             out.copy_(result)
     for x, cache, scale in ((results[1], call.k_cache, call.k_scale), (call.v, call.v_cache, call.v_scale)):
-        if cache is not None and x.numel() and cache.numel():
+        if x is not None and cache is not None and x.numel() and cache.numel():
             _store(x.movedim(call.options.head_axis, -2), cache, call.slots, scale)
 
 
@@ -149,6 +149,7 @@ def _coefficients(call: Call) -> tuple[Pair, Pair]:
 
 
 def _inverse_rms(call: Call, x: Tensor) -> Tensor:
+    assert call.options.eps is not None
     squares = F.pad(x * x, (0, (1 << (int(x.shape[-1]) - 1).bit_length()) - x.shape[-1]))
     while squares.shape[-1] > 1:  # sum() adds in an order that depends on the batch
         squares = squares[..., 0::2] + squares[..., 1::2]

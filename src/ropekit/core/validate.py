@@ -33,6 +33,8 @@ def validate(call: Call) -> None:
     _check_norm(call)
     _check_outputs(call)
     _check_store(call)
+    if call.v is not None and call.k is None:
+        raise ValueError("v was given, but k is None")
 
 
 def check_indices(call: Call) -> None:

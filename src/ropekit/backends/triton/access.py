@@ -18,15 +18,15 @@ def padded(width: int) -> int:
 
 @triton.jit
 def rows_of(group: tl.tensor, block: tl.tensor, tokens: Tokens, H: tl.constexpr, S: tl.constexpr) -> tl.tuple:
-    """For each row, as [rows, 1]: its index on every token axis, its head, and whether it exists."""
+    """For each row, as [rows, 1]: its index on every token axis, its first head, and whether it exists."""
     row = block.to(tl.uint32) * H.rows + tl.arange(0, H.rows)[:, None].to(tl.uint32)
-    if S.tokens_first:
+    if S.by_head:
         token, head = row % S.group, row // S.group
     else:
-        token, head = row // H.heads, row % H.heads
+        token, head = row // H.step, row % H.step
     token = group.to(tl.int64) * S.group + token.to(tl.int64)
     live = token < tokens.total
-    index = ()
+    index: tl.tuple = ()
     for axis in tl.static_range(len(tokens.inner_sizes) - 1, -1, -1):
         size = tokens.inner_sizes[axis]
         if S.small_index:
@@ -67,69 +67,74 @@ def columns(WIDTH: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def load_span(
-    row: tl.tensor, stride: int, live: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, VECTOR: tl.constexpr, POLICY: tl.constexpr = 0
+    row: tl.tensor, stride: tl.tensor, live: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, VECTOR: tl.constexpr
 ) -> tl.tensor:
     column, exists = columns(WIDTH, VECTOR)
-    return tl.load(row + START * stride + column * stride, live & exists, other=0, eviction_policy="evict_first" if POLICY & 1 else "", cache_modifier=".cg" if POLICY & 4 else "")
+    return tl.load(row + START * stride + column * stride, live & exists, other=0)
 
 
 @triton.jit
 def store_span(
     row: tl.tensor,
-    stride: int,
+    stride: tl.tensor,
     live: tl.tensor,
     x: tl.tensor,
     START: tl.constexpr,
     WIDTH: tl.constexpr,
     VECTOR: tl.constexpr,
-    POLICY: tl.constexpr = 0,
 ) -> None:
     column, exists = columns(WIDTH, VECTOR)
-    tl.store(row + START * stride + column * stride, x, live & exists, eviction_policy="evict_first" if POLICY & 2 else "")
+    tl.store(row + START * stride + column * stride, x, live & exists)
 
 
 @triton.jit
 def load_pairs(
-    row: tl.tensor, stride: int, live: tl.tensor, START: tl.constexpr, ADJACENT: tl.constexpr, S: tl.constexpr, POLICY: tl.constexpr = 0
+    row: tl.tensor, stride: tl.tensor, live: tl.tensor, START: tl.constexpr, ADJACENT: tl.constexpr, S: tl.constexpr
 ) -> tl.tuple:
     PAIRS: tl.constexpr = S.q.pairs
     if ADJACENT:
-        both = load_span(row, stride, live, START, 2 * PAIRS, S.vector, POLICY)
+        both = load_span(row, stride, live, START, 2 * PAIRS, S.vector)
         first, second = tl.split(tl.reshape(both, (both.shape[0], padded(PAIRS), 2)))
     else:
-        first = load_span(row, stride, live, START, PAIRS, S.pair_vector, POLICY)
-        second = load_span(row, stride, live, START + PAIRS, PAIRS, S.pair_vector, POLICY)
+        first = load_span(row, stride, live, START, PAIRS, S.pair_vector)
+        second = load_span(row, stride, live, START + PAIRS, PAIRS, S.pair_vector)
     return first, second
 
 
 @triton.jit
 def load_heads(
-    row: tl.tensor, stride: int, live: tl.tensor, ADJACENT: tl.constexpr, H: tl.constexpr, S: tl.constexpr, POLICY: tl.constexpr = 0
+    row: tl.tensor, stride: tl.tensor, live: tl.tensor, ADJACENT: tl.constexpr, H: tl.constexpr, S: tl.constexpr
 ) -> tl.tuple:
     END: tl.constexpr = H.start + 2 * H.pairs
-    parts = ()
+    parts: tl.tuple = ()
     if H.pairs > 0:
-        parts = load_pairs(row, stride, live, H.start, ADJACENT, S, POLICY)
+        parts = load_pairs(row, stride, live, H.start, ADJACENT, S)
     if H.moves_rest and H.start > 0:
-        parts = parts + (load_span(row, stride, live, 0, H.start, S.vector, POLICY),)
+        parts = parts + (load_span(row, stride, live, 0, H.start, S.vector),)
     if H.moves_rest and H.dim > END:
-        parts = parts + (load_span(row, stride, live, END, H.dim - END, S.vector, POLICY),)
+        parts = parts + (load_span(row, stride, live, END, H.dim - END, S.vector),)
     return parts
 
 
 @triton.jit
 def store_heads(
-    row: tl.tensor, stride: int, live: tl.tensor, parts: tl.tuple, ADJACENT: tl.constexpr, H: tl.constexpr, S: tl.constexpr
+    row: tl.tensor,
+    stride: tl.tensor,
+    live: tl.tensor,
+    parts: tl.tuple,
+    ADJACENT: tl.constexpr,
+    H: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
     END: tl.constexpr = H.start + 2 * H.pairs
     parts = [narrow(part, row.dtype.element_ty, S) for part in parts]
     if H.pairs > 0 and ADJACENT:
         both = tl.reshape(tl.join(parts[0], parts[1]), (parts[0].shape[0], 2 * padded(H.pairs)))
-        store_span(row, stride, live, both, H.start, 2 * H.pairs, S.vector, S.policy)
+        store_span(row, stride, live, both, H.start, 2 * H.pairs, S.vector)
     elif H.pairs > 0:
-        store_span(row, stride, live, parts[0], H.start, H.pairs, S.pair_vector, S.policy)
-        store_span(row, stride, live, parts[1], H.start + H.pairs, H.pairs, S.pair_vector, S.policy)
+        store_span(row, stride, live, parts[0], H.start, H.pairs, S.pair_vector)
+        store_span(row, stride, live, parts[1], H.start + H.pairs, H.pairs, S.pair_vector)
     if H.moves_rest and H.start > 0:
-        store_span(row, stride, live, parts[2], 0, H.start, S.vector, S.policy)
+        store_span(row, stride, live, parts[2], 0, H.start, S.vector)
     if H.moves_rest and H.dim > END:
-        store_span(row, stride, live, parts[len(parts) - 1], END, H.dim - END, S.vector, S.policy)
+        store_span(row, stride, live, parts[len(parts) - 1], END, H.dim - END, S.vector)

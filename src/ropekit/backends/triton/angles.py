@@ -1,7 +1,7 @@
 """Device functions: each row's cos and sin, from a table or from its position.
 
-Every row loads or computes its own copy. Sharing one between the heads of a token would move it through shared
-memory, which costs more than it saves.
+Every row loads or computes its own copy. Sharing one between rows would move it through shared memory, which costs
+more than it saves.
 """
 
 import math
@@ -20,23 +20,35 @@ TAU = tl.constexpr(2 * math.pi)
 def load_constants(angles: Angles, index: tl.tuple, live: tl.tensor, S: tl.constexpr) -> tl.tuple:
     """Each pair's turns and axis, [rows, pairs]. No kernel writes them, so they may be read before the wait."""
     pair, exists = columns(S.q.pairs, S.pair_vector)
-    pair = tl.broadcast_to(pair, (S.q.rows, pair.shape[1]))
+    pair = tl.broadcast_to(pair, (live.shape[0], pair.shape[1]))
     low, high, axis = pair, pair, pair
     if angles.turns is not None:
         low = tl.load(angles.turns + pair, exists, other=0)
         high = tl.load(angles.turns + S.q.pairs + pair, exists, other=0)
     if angles.axes is not None:
         axis = tl.load(angles.axes + pair, exists, other=0)
-    if S.guess:
-        low = tl.load(at_token(angles.positions, index), live, other=0, cache_modifier=".cg").to(tl.int64)
     return low, high, axis
+
+
+@triton.jit
+def first_angle_reads(angles: Angles, index: tl.tuple) -> tl.tuple:
+    """Addresses that need all the arithmetic and parameters that can be had before a position is loaded."""
+    if angles.positions is None:
+        reads: tl.tuple = (at_token(angles.cos, index), at_token(angles.sin, index))
+    else:
+        reads = (at_token(angles.positions, index),)
+        if angles.cos is not None:
+            zero = tl.zeros_like(index[0])
+            reads = reads + (angles.cos.pointer + angles.cos.strides[0] + angles.rows + zero,)
+            reads = reads + (angles.sin.pointer + angles.sin.strides[0] + zero,)
+    return reads
 
 
 @triton.jit
 def load_positions(angles: Angles, index: tl.tuple, live: tl.tensor, S: tl.constexpr) -> tl.tuple:
     """[rows, 1] for each axis; none without positions."""
     AXES: tl.constexpr = S.n_axes
-    positions = ()
+    positions: tl.tuple = ()
     for axis in tl.static_range(AXES):
         position = tl.load(at_token(angles.positions, index) + axis * angles.positions.strides[0], live, other=0)
         if angles.offsets is not None:
@@ -66,19 +78,6 @@ def coefficients(
     elif angles.positions is None:
         cos1, cos2 = _table_row(at_token(angles.cos, index), angles.cos.strides[1], live, S)
         sin1, sin2 = _table_row(at_token(angles.sin, index), angles.sin.strides[1], live, S)
-    elif S.guess:
-        row = positions[0].to(tl.int64)
-        guess = constants[0]
-        ok = live & (guess.to(tl.uint64) < angles.rows.to(tl.uint64))
-        pair, exists = columns(S.q.pairs, S.pair_vector)
-        c = tl.load(angles.cos.pointer + guess * angles.cos.strides[0] + pair, ok & exists, other=0)
-        s = tl.load(angles.sin.pointer + guess * angles.sin.strides[0] + pair, ok & exists, other=0)
-        found = row.to(tl.uint64) < angles.rows.to(tl.uint64)
-        again = live & found & (row != guess) & exists
-        c = tl.load(angles.cos.pointer + row * angles.cos.strides[0] + pair, again, other=c)
-        s = tl.load(angles.sin.pointer + row * angles.sin.strides[0] + pair, again, other=s)
-        cos1, sin1 = tl.where(found, widen(c, S), float("nan")), widen(s, S)
-        cos2, sin2 = cos1, sin1
     else:
         cos1, cos2, sin1, sin2 = _looked_up(angles, constants[2], positions, live, S)
     if S.transpose:
@@ -87,7 +86,7 @@ def coefficients(
 
 
 @triton.jit
-def _table_row(row: tl.tensor, stride: int, live: tl.tensor, S: tl.constexpr) -> tl.tuple:
+def _table_row(row: tl.tensor, stride: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tuple:
     """Zeros for rows that are not live."""
     if not S.table_per_element:
         first = load_span(row, stride, live, 0, S.q.pairs, S.pair_vector)
@@ -127,7 +126,7 @@ def _computed(angles: Angles, constants: tl.tuple, positions: tl.tuple, live: tl
         turns = (high.to(tl.int64) << 32) | low.to(tl.uint32).to(tl.int64)
         angle = ((position.to(tl.int64) * turns) >> 32).to(tl.int32).to(tl.float32) * (TAU / 2**32)
     else:
-        row = tl.broadcast_to(angles.inv_freq.pointer, (S.q.rows, 1))
+        row = tl.broadcast_to(angles.inv_freq.pointer, (live.shape[0], 1))
         inv_freq = load_span(row, angles.inv_freq.strides[0], live, 0, S.q.pairs, S.pair_vector)
         if inv_freq.dtype != tl.float64:
             inv_freq = widen(inv_freq, S).to(tl.float32)

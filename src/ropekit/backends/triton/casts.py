@@ -45,6 +45,22 @@ def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def divide_for_fp8(x: tl.tensor, scale: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """x / scale in float32, correctly rounded wherever FP8 neither saturates nor flushes to zero."""
+    if S.nvidia and not S.double:
+        # One division a row and a correction a value: a division a value would double a small call's time.
+        boost = tl.where(tl.abs(scale) < 2.0**-60, 2.0**64, tl.where(tl.abs(scale) > 2.0**60, 2.0**-64, 1.0))
+        x, scale = x * boost, scale * boost
+        inverse = tl.broadcast_to(divide(constant(1.0, S), scale), x.shape)
+        rough = x * inverse
+        exact = tl.fma(tl.fma(rough, tl.broadcast_to(-scale, x.shape), x), inverse, rough)
+        quotient = tl.where((tl.abs(rough) > 2.0**-20) & (tl.abs(rough) < 2.0**20), exact, rough)
+    else:
+        quotient = divide(x, scale).to(tl.float32)
+    return quotient
+
+
+@triton.jit
 def to_fp8(x: tl.tensor, MANTISSA: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """The bytes of float32 values as FP8 (e4m3fn or e5m2), saturated."""
     if S.native_fp8:

@@ -28,7 +28,13 @@ def target_of(device: torch.device) -> GPUTarget:
 
 def compile_program(program: Program, target: GPUTarget, device: torch.device | None = None) -> Any:
     """Triton's CompiledKernel. Each device gets its own, since Triton's launcher ties one to a device."""
-    key = (program.kernel.__name__, program.filled(lambda p: (p.type_name, p.divisibility)), program.warps, target, device)
+    key = (
+        program.kernel.__name__,
+        program.filled(lambda p: (p.type_name, p.divisibility)),
+        program.warps,
+        target,
+        device,
+    )
     if key not in _compiled:
         with _lock:
             if key not in _compiled:

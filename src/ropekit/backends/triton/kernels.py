@@ -4,19 +4,24 @@ import triton
 import triton.language as tl
 
 from .access import at_head, at_token, load_heads, load_span, rows_of, store_heads, store_span
-from .angles import coefficients, load_constants, load_positions
-from .casts import constant, divide, narrow, to_fp8, widen
+from .angles import coefficients, first_angle_reads, load_constants, load_positions
+from .casts import constant, divide_for_fp8, narrow, to_fp8, widen
+from .ordering import issue_loads, wait_for_inputs
 from .spec import Angles, Heads, Tokens
 
 
 @triton.jit
 def rotate_kernel(q: Heads, k: Heads, v: Heads, angles: Angles, tokens: Tokens, S: tl.constexpr) -> None:
-    """Each group of tokens gets some blocks for q, then some for k, then some for v."""
+    """Each group of tokens gets some blocks for q, some for k and some for v."""
     Q: tl.constexpr = S.q
     K: tl.constexpr = S.k
     V: tl.constexpr = S.v
     program = tl.program_id(0).to(tl.uint32)
-    group, block = program // S.blocks, program % S.blocks
+    if S.by_head:
+        groups = tl.num_programs(0).to(tl.uint32) // S.blocks
+        group, block = program % groups, program // groups
+    else:
+        group, block = program // S.blocks, program % S.blocks
     if S.across:
         _rotate_across(q, k, angles, tokens, group, block, Q, S)
     elif block < Q.blocks:
@@ -46,65 +51,70 @@ def _forward(
     heads: Heads, angles: Angles, tokens: Tokens, group: tl.tensor, block: tl.tensor, H: tl.constexpr, S: tl.constexpr
 ) -> None:
     DTYPE: tl.constexpr = heads.x.pointer.dtype.element_ty
+    REPEAT: tl.constexpr = H.repeat
     index, head, live = rows_of(group, block, tokens, H, S)
-    row = at_head(heads.x, index, head)
+    first_reads: tl.tuple = (at_head(heads.x, index, head),)
     if H.pairs > 0:
         constants = load_constants(angles, index, live, S)
-    if S.pdl:
-        if S.policy & 8:
-            ready = row.to(tl.int64)
-            if H.pairs > 0:
-                if angles.positions is not None:
-                    ready |= at_token(angles.positions, index).to(tl.int64)
-                if angles.cos is not None:
-                    ready |= angles.cos.pointer.to(tl.int64) | angles.sin.pointer.to(tl.int64)
-            ready |= tokens.total
-            tl.inline_asm_elementwise("{.reg .pred p; setp.ne.u64 p, $1, 0; @p griddepcontrol.wait;} // $0", "=r,l", [ready], tl.int32, False, 1)
-        else:
-            tl.extra.cuda.gdc_wait()
-        if not S.policy & 16:
-            tl.extra.cuda.gdc_launch_dependents()
+        first_reads = first_reads + first_angle_reads(angles, index)
+    if heads.cache is not None:
+        first_reads = first_reads + (at_token(tokens.slots, index),)
+    wait_for_inputs(first_reads, tokens, S)
 
-    parts = load_heads(row, heads.x.strides[1], live, S.reads_adjacent, H, S, S.policy)
-    if S.policy & 16:
-        tl.extra.cuda.gdc_launch_dependents()
-    if S.policy & 32:
-        tl.inline_asm_elementwise("bar.warp.sync -1; // $0", "=r", [], tl.int32, False, 1)
-    if H.pairs > 0:
+    if H.pairs > 0 and S.positions_first:
+        positions = load_positions(angles, index, live, S)
+    inputs: tl.tuple = ()
+    for turn in tl.static_range(REPEAT):
+        row = at_head(heads.x, index, head + turn * H.step)
+        inputs = inputs + (load_heads(row, heads.x.strides[1], live, S.reads_adjacent, H, S),)
+    issue_loads(S)
+    if H.pairs > 0 and not S.positions_first:
         positions = load_positions(angles, index, live, S)
     if heads.cache is not None:
         slot = tl.load(at_token(tokens.slots, index), live, other=-1).to(tl.int64)
+    if heads.weight is not None:
+        weights: tl.tuple = ()
+        for turn in tl.static_range(REPEAT):
+            weights = weights + (_load_weights(heads, head + turn * H.step, H, S),)
     if H.pairs > 0:
-        if heads.weight is not None:
-            weights = _load_weights(heads, head, H, S)
         angle = coefficients(angles, constants, positions, index, live, DTYPE, S)
-        if S.eps is not None:
-            parts = [widen(part, S) for part in parts]
-            scale = _inverse_rms(parts, H, S)
-            parts = [part * scale for part in parts]
-            if heads.weight is not None:
-                parts = _multiply(parts, weights)
-        parts = _rotate(parts, angle, DTYPE, S)
-
     if H.fence:
         tl.debug_barrier()
-    if H.inplace:
-        store_heads(row, heads.x.strides[1], live, parts, S.writes_adjacent, H, S)
-    elif heads.out is not None:
-        store_heads(at_head(heads.out, index, head), heads.out.strides[1], live, parts, S.writes_adjacent, H, S)
-    if heads.cache is not None:
-        _store_cache(heads, [narrow(part, DTYPE, S) for part in parts], slot, tokens.capacity, head, H, S)
+
+    for turn in tl.static_range(REPEAT):
+        parts, own = inputs[turn], head + turn * H.step
+        if H.pairs > 0:
+            if S.eps is not None:
+                parts = [widen(part, S) for part in parts]
+                scale = _inverse_rms(parts, H, S)
+                parts = [part * scale for part in parts]
+            if heads.weight is not None:
+                parts = _multiply(parts, weights[turn])
+            parts = _rotate(parts, angle, DTYPE, S)
+        out = heads.x if H.inplace else heads.out
+        if out is not None:
+            store_heads(at_head(out, index, own), out.strides[1], live, parts, S.writes_adjacent, H, S)
+        if heads.cache is not None:
+            _store_cache(heads, [narrow(part, DTYPE, S) for part in parts], slot, tokens.capacity, own, H, S)
 
 
 @triton.jit
 def _rotate_across(
-    q: Heads, k: Heads, angles: Angles, tokens: Tokens, group: tl.tensor, block: tl.tensor, H: tl.constexpr, S: tl.constexpr
+    q: Heads,
+    k: Heads,
+    angles: Angles,
+    tokens: Tokens,
+    group: tl.tensor,
+    block: tl.tensor,
+    H: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
     index, head, live = rows_of(group, block, tokens, H, S)
     constants = load_constants(angles, index, live, S)
-    wait_for_inputs(S)
+    wait_for_inputs((), tokens, S)
     parts = [load_span(at_head(x, index, head), x.strides[1], live, 0, H.pairs, S.vector) for x in (q.x, k.x)]
-    parts = _rotate(parts, coefficients(angles, constants, load_positions(angles, index, live, S), index, live, parts[0].dtype, S), parts[0].dtype, S)
+    angle = coefficients(angles, constants, load_positions(angles, index, live, S), index, live, parts[0].dtype, S)
+    parts = _rotate(parts, angle, parts[0].dtype, S)
     if H.fence:
         tl.debug_barrier()
     outs = (q.x, k.x) if H.inplace else (q.out, k.out)
@@ -121,7 +131,7 @@ def _norm_backward(
     DTYPE: tl.constexpr = heads.x.pointer.dtype.element_ty
     index, head, live = rows_of(chunk, block, tokens, H, S)
     constants = load_constants(angles, index, live, S)
-    wait_for_inputs(S)
+    wait_for_inputs((), tokens, S)
     if heads.weight is not None:
         weights = _load_weights(heads, head, H, S)
         sums = [tl.zeros_like(weight) for weight in weights]
@@ -129,8 +139,8 @@ def _norm_backward(
     group = chunk.to(tl.int64)
     while group * S.group < tokens.total:
         index, head, live = rows_of(group, block, tokens, H, S)
-        x = load_heads(at_head(heads.x, index, head), heads.x.strides[1], live, S.writes_adjacent, H, S, S.policy)
-        grad = load_heads(at_head(heads.grad, index, head), heads.grad.strides[1], live, S.reads_adjacent, H, S, S.policy)
+        x = load_heads(at_head(heads.x, index, head), heads.x.strides[1], live, S.writes_adjacent, H, S)
+        grad = load_heads(at_head(heads.grad, index, head), heads.grad.strides[1], live, S.reads_adjacent, H, S)
         angle = coefficients(angles, constants, load_positions(angles, index, live, S), index, live, DTYPE, S)
         grad_normed = _rotate([widen(part, S) for part in grad], angle, DTYPE, S)
         wide = [widen(part, S) for part in x]
@@ -150,26 +160,18 @@ def _norm_backward(
         totals = [tl.sum(tl.reshape(part, (HEADS, S.group, part.shape[1])), 1) for part in sums]
         own = block.to(tl.int64) * HEADS + tl.arange(0, HEADS)[:, None]
         row = heads.sums.pointer + chunk.to(tl.int64) * heads.sums.strides[0] + own * heads.sums.strides[1]
-        store_heads(row, heads.sums.strides[2], own < H.heads, totals, S.writes_adjacent, H, S)
-
-
-@triton.jit
-def wait_for_inputs(S: tl.constexpr) -> None:
-    """With programmatic dependent launch, a block starts before the previous kernel has ended."""
-    if S.pdl:
-        tl.extra.cuda.gdc_wait()
-        tl.extra.cuda.gdc_launch_dependents()
+        store_heads(row, heads.sums.strides[2], own < H.step, totals, S.writes_adjacent, H, S)
 
 
 @triton.jit
 def _rotate(parts: tl.tuple, angle: tl.tuple, DTYPE: tl.constexpr, S: tl.constexpr) -> tl.tuple:
     cos1, cos2, sin1, sin2 = angle
     x1, x2 = widen(parts[0], S), widen(parts[1], S)
-    terms = (x1 * cos1, x2 * sin1, x2 * cos2, x1 * sin2)
+    terms: tl.tuple = (x1 * cos1, x2 * sin1, x2 * cos2, x1 * sin2)
     if S.stepwise:
         terms = [widen(narrow(term, DTYPE, S), S) for term in terms]
     if S.negate_sin:
-        rotated = (terms[0] + terms[1], terms[2] - terms[3])
+        rotated: tl.tuple = (terms[0] + terms[1], terms[2] - terms[3])
     else:
         rotated = (terms[0] - terms[1], terms[2] + terms[3])
     for rest in tl.static_range(2, len(parts)):
@@ -190,7 +192,7 @@ def _load_weights(heads: Heads, head: tl.tensor, H: tl.constexpr, S: tl.constexp
 
 @triton.jit
 def _multiply(a: tl.tuple, b: tl.tuple) -> tl.tuple:
-    products = ()
+    products: tl.tuple = ()
     for part in tl.static_range(len(a)):
         products = products + (a[part] * b[part],)
     return products
@@ -198,7 +200,7 @@ def _multiply(a: tl.tuple, b: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def _add_products(totals: tl.tuple, a: tl.tuple, b: tl.tuple) -> tl.tuple:
-    results = ()
+    results: tl.tuple = ()
     for part in tl.static_range(len(a)):
         results = results + (tl.fma(a[part], tl.broadcast_to(b[part], a[part].shape), totals[part]),)
     return results
@@ -233,7 +235,13 @@ def _inverse_rms(parts: tl.tuple, H: tl.constexpr, S: tl.constexpr) -> tl.tensor
 
 @triton.jit
 def _store_cache(
-    heads: Heads, parts: tl.tuple, slot: tl.tensor, capacity: int, head: tl.tensor, H: tl.constexpr, S: tl.constexpr
+    heads: Heads,
+    parts: tl.tuple,
+    slot: tl.tensor,
+    capacity: tl.tensor,
+    head: tl.tensor,
+    H: tl.constexpr,
+    S: tl.constexpr,
 ) -> None:
     cache, slot = heads.cache, slot.to(tl.uint64)
     if H.page_size:
@@ -243,6 +251,6 @@ def _store_cache(
         place = slot.to(tl.int64) * cache.strides[1]
     if H.fp8_mantissa:
         scale = widen(tl.load(heads.scale.pointer + head * heads.scale.strides[0]), S)
-        parts = [to_fp8(divide(widen(part, S), scale).to(tl.float32), H.fp8_mantissa, S) for part in parts]
+        parts = [to_fp8(divide_for_fp8(widen(part, S), scale, S), H.fp8_mantissa, S) for part in parts]
     row = cache.pointer + place + head * cache.strides[2]
     store_heads(row, cache.strides[3], slot < capacity.to(tl.uint64), parts, S.writes_adjacent, H, S)

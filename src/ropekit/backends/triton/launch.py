@@ -33,8 +33,6 @@ class Launcher:
             name: constant(values, dtype, layout.device).data_ptr()
             for name, (values, dtype) in host_constants(layout).items()
         }
-        heads = [layout.views[name] for name in "qkv" if name in layout.views]
-        self.bytes_a_token = sum(view.shape[0] * view.shape[1] * view.dtype.itemsize for view in heads)
         self.variants: dict[tuple[int, ...], list[tuple[float, Variant]]] = {}
 
     def __call__(self, addresses: Sequence[int], stream: int, tokens: int) -> Launch:
@@ -46,12 +44,14 @@ class Launcher:
                 (limit, Variant(self, misaligned, tile)) for limit, tile in tiles.tiles_for(self.layout)
             ]
         for limit, variant in self.variants[remainders]:  # noqa: B007
-            if tokens * self.bytes_a_token <= limit:
+            if tokens <= limit:
                 break
         blocks = (variant.chunks or -(-tokens // variant.group)) * variant.blocks
         if blocks > MAX_BLOCKS:
             raise ValueError(f"{tokens} tokens need {blocks} blocks, more than one launch can have; split the call")
-        return variant.start(blocks, stream, variant.arrange((tokens, *addresses, *variant.numbers))) if blocks else bool
+        return (
+            variant.start(blocks, stream, variant.arrange((tokens, *addresses, *variant.numbers))) if blocks else bool
+        )
 
 
 class Variant:

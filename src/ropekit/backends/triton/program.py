@@ -14,7 +14,7 @@ from ...core.call import unpack_frequencies
 from ...core.layout import Layout, View
 from . import kernels
 from .spec import Angles, Heads, HeadsSpec, Operand, Spec, Tokens
-from .tiles import Tile
+from .tiles import Tile, moves_rest, widths_read
 
 VECTOR_BYTES = 16
 FP8_MANTISSAS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
@@ -98,7 +98,9 @@ def build(layout: Layout, misaligned: Mapping[str, int], tile: Tile, target: GPU
         return Parameter(name, f"*{TYPE_NAMES[constants[name][1]]}", VECTOR_BYTES) if name in constants else None
 
     def heads(name: str) -> Heads | None:
-        return Heads(operand(name), *[operand(f"{name}_{part}") for part in Heads._fields[1:]]) if name in views else None
+        return (
+            Heads(operand(name), *[operand(f"{name}_{part}") for part in Heads._fields[1:]]) if name in views else None
+        )
 
     angles = Angles(
         cos=operand("cos"),
@@ -144,6 +146,8 @@ def _operand(name: str, view: View, address: int) -> Operand:
     strides: list[Any] = [Parameter(stride, divisibility=divisibility) for stride in view.strides]
     if vectors and view.strides[-1] == 1:
         strides[-1] = 1
+    if name not in ("cos", "sin") and len(strides) > 1 and view.strides[-2] in (0, view.shape[-1]):
+        strides[-2] = view.strides[-2]  # Adjacent heads then cost no arithmetic, and a shared weight one load.
     return Operand(
         Parameter(name, f"*{TYPE_NAMES[view.dtype]}", alignment),
         tuple([Parameter(stride, divisibility=divisibility) for stride in view.token_strides]),
@@ -151,67 +155,66 @@ def _operand(name: str, view: View, address: int) -> Operand:
     )
 
 
+def _heads_specs(layout: Layout, tile: Tile, threads: int) -> tuple[int, dict[str, HeadsSpec]]:
+    """The tokens in a group, and how blocks share out a group's q, k and v."""
+    views, options, pairs, widths = layout.views, layout.options, layout.pairs, widths_read(layout)
+    elements = threads * max(tile.bytes_a_thread // views["q"].dtype.itemsize, 2)
+    repeat = 1 if options.pairing == "across" else tile.repeat
+    repeats = {name: math.gcd(repeat, views[name].shape[0]) for name in widths}
+    steps = {name: views[name].shape[0] // repeats[name] for name in widths}
+    rows = {name: max(elements // (triton.next_power_of_2(widths[name]) * repeats[name]), 1) for name in widths}
+    # The fewest tokens whose heads fill whole blocks, whatever the head counts are.
+    group = max(rows[name] // (1 if tile.by_head else math.gcd(rows[name], steps[name])) for name in widths)
+
+    specs = {}
+    for name in widths:
+        dim, cache = views[name].shape[1], views.get(f"{name}_cache")
+        start = {"q": options.q_start, "k": options.k_start, "v": 0}[name]
+        # Triton gives a part with fewer values than threads to several threads at once.
+        changed = [pairs] if options.eps is None else [pairs, start, dim - start - 2 * pairs]
+        shared = any(0 < rows[name] * part < threads for part in changed)
+        specs[name] = HeadsSpec(
+            repeat=repeats[name],
+            step=steps[name],
+            dim=dim,
+            rows=rows[name],
+            blocks=group * steps[name] // rows[name],
+            start=start,
+            pairs=0 if name == "v" else pairs,
+            moves_rest=moves_rest(layout, name),
+            inplace=options.inplace and name != "v" and f"{name}_out" in views,
+            fp8_mantissa=FP8_MANTISSAS.get(cache.dtype, 0) if cache else 0,
+            page_size=cache.shape[1] if cache and cache.shape[0] > 1 else 0,
+            fence=name != "v" and (shared or options.out_pairing not in (None, options.pairing)),
+        )
+    return group, specs
+
+
 def _spec(layout: Layout, misaligned: Mapping[str, int], tile: Tile, target: GPUTarget | None) -> Spec:
     views, options, pairs = layout.views, layout.options, layout.pairs
-    backward, across = "q_grad" in views, options.pairing == "across"
+    backward = "q_grad" in views
     transpose = options.transpose != backward
     table_pairing = options.out_pairing or options.pairing
     source, destination = (table_pairing, options.pairing) if transpose else (options.pairing, table_pairing)
-    names = ["q"] if across else [name for name in "qkv" if name in views]
-    starts = {"q": options.q_start, "k": options.k_start, "v": 0}
-
-    def moves_rest(name: str) -> bool:
-        return name == "v" or not options.inplace or options.eps is not None or f"{name}_cache" in views
-
-    itemsize = views["q"].dtype.itemsize
-    threads = tile.warps * (target.warp_size if target else 32)
-    elements = threads * max(tile.bytes_a_thread // itemsize, 2)
-    width = max(views[name].shape[1] if moves_rest(name) and not across else 2 * pairs for name in names if name != "v")
-    rows = {name: max(elements // triton.next_power_of_2(views[name].shape[1] if name == "v" else width), 1) for name in names}
-    # The fewest tokens whose heads fill whole blocks, whatever the head counts are.
-    group = max(rows[name] // math.gcd(rows[name], views[name].shape[0]) for name in names)
-    group = max(group, min(tile.min_group, rows["q"]))
+    group, heads = _heads_specs(layout, tile, tile.warps * (target.warp_size if target else 32))
 
     interleaved = "interleaved" in (source, destination)
     written = [name for name in ("q", "q_out") if name in views]
     vector = min(_alignment(views[name], misaligned.get(name, 0)) // views[name].dtype.itemsize for name in written)
     vector = max(math.gcd(vector, options.q_start, 2 * pairs if source == destination == "interleaved" else pairs), 1)
-
-    def heads_spec(name: str) -> HeadsSpec | None:
-        if name not in names:
-            return None
-        (heads, dim), cache = views[name].shape, views.get(f"{name}_cache")
-        # Triton gives a tile with fewer values than threads to several threads at once.
-        rest = [starts[name], dim - starts[name] - 2 * pairs] if moves_rest(name) and options.eps is not None else []
-        shared = any(0 < rows[name] * part < threads for part in (pairs, *rest))
-        return HeadsSpec(
-            heads=heads,
-            dim=dim,
-            rows=rows[name],
-            blocks=group * heads // rows[name],
-            start=starts[name],
-            pairs=0 if name == "v" else pairs,
-            moves_rest=moves_rest(name),
-            inplace=options.inplace and name != "v" and f"{name}_out" in views,
-            fp8_mantissa=FP8_MANTISSAS.get(cache.dtype, 0) if cache else 0,
-            page_size=cache.shape[1] if cache and cache.shape[0] > 1 else 0,
-            fence=name != "v" and (source != destination or shared),
-        )
-
-    q, k, v = map(heads_spec, "qkv")
-    assert q is not None
     capability = target.arch if target and target.backend == "cuda" else 0
     return Spec(
-        q=q,
-        k=k,
-        v=v,
+        q=heads["q"],
+        k=heads.get("k"),
+        v=heads.get("v"),
         group=group,
-        blocks=sum(heads.blocks for heads in (q, k, v) if heads),
-        tokens_first=backward or tile.min_group > 1,
+        blocks=sum(spec.blocks for spec in heads.values()),
+        by_head=backward or tile.by_head,
+        positions_first=tile.positions_first,
         small_index=len(layout.token_shape) == 1 or math.prod(layout.token_shape) < 2**31,
         vector=max(vector, 2) if interleaved else vector,
         pair_vector=max(vector // 2, 1) if interleaved else vector,
-        across=across,
+        across=options.pairing == "across",
         reads_adjacent=source == "interleaved",
         writes_adjacent=destination == "interleaved",
         table_per_element="cos" in views and views["cos"].shape[1] != pairs,
@@ -226,9 +229,7 @@ def _spec(layout: Layout, misaligned: Mapping[str, int], tile: Tile, target: GPU
         eps=options.eps,
         weight_offset=options.weight_offset,
         nvidia=capability > 0,
-        pdl=capability >= 90 and tile.pdl,
+        pdl=capability >= 90,
         native_fp8=capability >= 89,
         interpreted=target is None,
-        guess=tile.guess,
-        policy=tile.policy,
     )

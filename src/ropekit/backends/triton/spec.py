@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 
 @dataclass(frozen=True)
 class HeadsSpec:
-    """One of q, k and v. A block takes `rows` heads, drawn from a group of consecutive tokens."""
+    """One of q, k and v. A block takes `rows` rows, drawn from a group of consecutive tokens.
 
-    heads: int
+    A row is `repeat` heads of one token, `step` heads apart. They share its cos and sin.
+    """
+
+    repeat: int
+    step: int
     dim: int
     rows: int
     blocks: int  # for each group of tokens
@@ -30,7 +34,8 @@ class Spec:
     v: HeadsSpec | None
     group: int  # tokens
     blocks: int  # for each group
-    tokens_first: bool  # whether a block's rows step through tokens before heads
+    by_head: bool  # whether rows step through tokens before heads
+    positions_first: bool
     small_index: bool  # whether a token's number fits 32 bits
     vector: int  # elements in a thread's access
     pair_vector: int  # the same, for accesses that take one element of each pair
@@ -54,8 +59,6 @@ class Spec:
     pdl: bool
     native_fp8: bool
     interpreted: bool
-    guess: bool
-    policy: int
 
 
 class Operand(NamedTuple):

@@ -5,20 +5,63 @@ from __future__ import annotations
 import math
 from typing import NamedTuple
 
+from triton import next_power_of_2
+
+from ...core.call import FP8
 from ...core.layout import Layout
+
+MB = 1e6
 
 
 class Tile(NamedTuple):
     warps: int
     bytes_a_thread: int
-    min_group: int = 1  # above 1, a block's rows step through that many tokens before they step through heads
-    guess: int = 0
-    policy: int = 0
-    pdl: bool = True
+    repeat: int = 1  # how many heads a thread draws those bytes from, with the same cos and sin
+    positions_first: bool = False  # whether positions are loaded before the values
+    by_head: bool = False  # whether blocks finish a head before the next, and not a token
 
 
 def tiles_for(layout: Layout) -> list[tuple[float, Tile]]:
-    """The tiles for a layout at any length, each with the most bytes of input that it is meant for."""
-    if "q_grad" in layout.views:
-        return [(math.inf, Tile(4, 32))]
-    return [(1 << 20, Tile(2, 32)), (math.inf, Tile(8, 32))]
+    """The tiles for a layout at any length, each with the most tokens that it is meant for."""
+    views = layout.views
+    if "q_grad" in views:
+        return [(math.inf, Tile(4, 16))]
+    q, cos, width = views["q"], views.get("cos"), widths_read(layout)
+    padded = sum(views[name].shape[0] * next_power_of_2(width[name]) for name in width) * q.dtype.itemsize
+    tokens_a_mb = MB / max(padded, 1)
+    looked_up, has_axes = cos is not None and "positions" in views, layout.options.axes is not None
+
+    # Small calls are bound by latency, so a thread does little. Large ones are bound by memory, once the arithmetic
+    # and the table reads are spread over enough values.
+    light = Tile(4, 16)
+    if layout.options.eps is not None or any(view.dtype in FP8 for view in views.values()):
+        tiles, large = [(3 * tokens_a_mb, light)], Tile(4, 64, 4, positions_first=True)
+    elif looked_up and has_axes:
+        tiles, large = [(1.5 * tokens_a_mb, light)], Tile(4, 64, 4, positions_first=True)
+    else:
+        tiles = [(1.5 * tokens_a_mb, light)] * looked_up + [(6 * tokens_a_mb, Tile(4, 32, 2, looked_up))]
+        if width["q"] != next_power_of_2(width["q"]):
+            large = Tile(4, 64, 2)
+        else:
+            large = Tile(4, 32, 2 if has_axes or (cos is not None and cos.shape[1] != layout.pairs) else 1)
+
+    if 0 < q.token_strides[-1] < q.strides[0]:
+        # Head-major memory is walked in its own order, as long as L2 keeps the table from one head to the next.
+        most = math.inf if cos is None else 10 * MB / (2 * cos.shape[1] * cos.dtype.itemsize)
+        tiles.append((most, large._replace(by_head=True)))
+    return tiles if tiles[-1][0] == math.inf else [*tiles, (math.inf, large)]
+
+
+def moves_rest(layout: Layout, name: str) -> bool:
+    """Whether the values of q, k or v that do not rotate are read at all."""
+    options = layout.options
+    return name == "v" or not options.inplace or options.eps is not None or f"{name}_cache" in layout.views
+
+
+def widths_read(layout: Layout) -> dict[str, int]:
+    """For each of q, k and v that gets blocks, how many values of a head to allow for. q and k get the same."""
+    if layout.options.pairing == "across":
+        return {"q": 2 * layout.pairs}
+    dims = {name: layout.views[name].shape[1] for name in "qkv" if name in layout.views}
+    rotated = max(dims[name] if moves_rest(layout, name) else 2 * layout.pairs for name in dims if name != "v")
+    return {name: dim if name == "v" else rotated for name, dim in dims.items()}
