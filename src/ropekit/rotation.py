@@ -59,6 +59,9 @@ def rotate(
     if axes is not None and type(axes) is not tuple:
         axes = as_axes(axes)
     geometry = (None, rotary_dim, rotary_start, pairing, axes, None)
+    if norm is None and store is None and out is None:  # as `apply` would, without the cost of calling it
+        new = run(_describe, (geometry, head_axis, inverse, None, None, inplace, rounding), (q, k, cos, sin, positions))
+        return (q, k) if inplace else new
     return apply(geometry, q, k, cos, sin, positions, head_axis, inverse, norm, store, inplace, out, rounding)
 
 

@@ -8,7 +8,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, empty_like
 from torch._C import _increment_version, _len_torch_dispatch_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
@@ -18,6 +17,7 @@ from ..backends import reference
 from . import routes
 from .call import Outputs
 from .layout import Launch
+from .match import Site
 from .plan import Describe, Plan
 from .validate import check_indices, validate
 
@@ -26,11 +26,10 @@ NOTHING_NEW = (None, None)
 
 _plans: dict[tuple[Any, ...], tuple[Plan, ...]] = {}
 # Allocators hand out the same addresses step after step, so checked and packed launches are worth keeping.
-_launches: dict[tuple[Any, ...], Launch] = {}
+_launches: dict[tuple[Plan, Site], Launch] = {}
 _lock = threading.Lock()
 
 _chosen_backend = backends.chosen.get
-_data_ptr = Tensor.data_ptr
 # os.environ.get would cost a fifth of a call.
 _getenv = os.environ._data.get  # type: ignore[attr-defined]
 _BACKEND, _CHECK = map(os.environ.encodekey, ("ROPEKIT_BACKEND", "ROPEKIT_CHECK"))
@@ -45,7 +44,7 @@ def run(describe: Describe, settings: Any, tensors: tuple[Any, ...], in_operator
     # A plan's guard overlooks forward-mode AD, and some dispatch modes, such as selective checkpointing's.
     if is_dynamo_compiling() or ((forward_ad._current_level >= 0 or _len_torch_dispatch_stack()) and not in_operator):
         return routes.indirect(describe(settings, *tensors))
-    key = (describe, settings, in_operator, _chosen_backend() or _getenv(_BACKEND), *map(type, tensors))
+    key = (describe, settings, in_operator, len(tensors), _chosen_backend() or _getenv(_BACKEND))
     try:
         plans = _plans.get(key, ())
     except TypeError:
@@ -53,16 +52,7 @@ def run(describe: Describe, settings: Any, tensors: tuple[Any, ...], in_operator
         raise
 
     for plan in plans:
-        given = plan.pick(tensors)
-        if not plan.check(*given) or (plan.twins and any([tensors[i] is not tensors[j] for i, j in plan.twins])):
-            continue
-        tokens = -1
-        for index, per_token in plan.counted:
-            count = given[index].numel() // per_token
-            if count != tokens and tokens >= 0:
-                break
-            tokens = count
-        else:
+        if site := plan.match(*tensors):
             break
     else:
         call = describe(settings, *tensors)
@@ -70,26 +60,30 @@ def run(describe: Describe, settings: Any, tensors: tuple[Any, ...], in_operator
             return routes.indirect(call)
         validate(call)
         plan = Plan(describe, settings, tensors, call.q.device)
-        given, tokens = plan.pick(tensors), -1
+        site = plan.match(*tensors)
     if not plans or plan is not plans[0]:
         _move_to_front(key, plan, plans)
 
     if plan.tracks_grad and torch.is_grad_enabled() and not in_operator:
         return routes.differentiable(describe(settings, *tensors))
-    new = NOTHING_NEW
-    if plan.allocate:
-        outputs = [empty_like(given[index], dtype=plan.out_dtype) for index in plan.allocate]
-        new = (outputs[0] if plan.new_q else None, outputs[-1] if plan.new_k else None)
-        given = (*given, *outputs)
+    new: Outputs = NOTHING_NEW
+    if plan.allocates:
+        q_out = k_out = None
+        if plan.new_q is not None:
+            q_out = plan.empty_like(tensors[plan.new_q])
+            site += (q_out.data_ptr(),)
+        if plan.new_k is not None:
+            k_out = plan.empty_like(tensors[plan.new_k])
+            site += (k_out.data_ptr(),)
+        new = q_out, k_out
 
-    site = (plan, plan.get_stream(), tokens, *map(_data_ptr, given))
-    launch = _launches.get(site) or _bind(site)
+    launch = _launches.get((plan, site)) or _bind(plan, site)
     if launch is None or _getenv(_CHECK):
         _run_checked(describe, settings, tensors, new, launch)
     elif launch():
         check_indices(describe(settings, *tensors))
-    if plan.written:
-        _increment_version([given[index] for index in plan.written])
+    if plan.written is not None:
+        _increment_version(plan.written(tensors))
     return new
 
 
@@ -102,20 +96,19 @@ def _move_to_front(key: tuple[Any, ...], plan: Plan, plans: tuple[Plan, ...]) ->
         _plans[key] = (plan, *[other for other in plans if other is not plan])[:MAX_PLANS_A_KEY]
 
 
-def _bind(site: tuple[Any, ...]) -> Launch | None:
-    plan, stream, tokens = site[:3]
-    launch = plan.bind(site[3:], stream, plan.tokens if tokens < 0 else tokens)
+def _bind(plan: Plan, site: Site) -> Launch | None:
+    launch = plan.bind(site[2:], site[0], site[1])
     if launch is not None:
         if len(_launches) >= MAX_LAUNCHES:
             _launches.clear()
-        _launches[site] = launch
+        _launches[plan, site] = launch
     return launch
 
 
 def _run_checked(
     describe: Describe, settings: Any, tensors: Sequence[Any], new: Outputs, launch: Launch | None
 ) -> None:
-    """The slower ending: look at the indices first where that is free or asked for, then launch or use the reference."""
+    """The slower ending: check the indices where that is free or asked for, then launch or use the reference."""
     call = describe(settings, *tensors)
     asked = os.environ.get("ROPEKIT_CHECK", "0") not in ("", "0")
     if call.q.is_cpu or (asked and not (call.q.is_cuda and torch.cuda.is_current_stream_capturing())):

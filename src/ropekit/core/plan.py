@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch._C._dynamo.guards import TensorGuards
 
 from .. import backends
 from .call import WRITTEN, Call
 from .layout import Binder, Launch, layout_of, token_dims
+from .match import matcher
 from .overlap import Footprint, overlap, overlaps_itself
 
 # Takes its settings, then the caller's tensors (or None), and arranges views of them into a Call. It also runs on
@@ -41,24 +41,13 @@ class Operand(NamedTuple):
 
 
 class Plan:
-    """Serves every call that passes `check`, `twins` and `counted`. It holds no tensor of the caller's."""
+    """Serves every call that `match` accepts. It holds no tensor of the caller's."""
 
     def __init__(self, describe: Describe, settings: Any, tensors: Sequence[Any], device: torch.device) -> None:
-        first_seen: dict[int, int] = {}
-        for index, tensor in enumerate(tensors):
-            if tensor is not None:
-                first_seen.setdefault(id(tensor), index)
-        indices = list(first_seen.values())
-        # TensorGuards refuses a tensor that it meets twice, so repeats are compared by identity.
-        self.pick = operator.itemgetter(*indices) if len(indices) > 1 else lambda given: (given[indices[0]],)
-        self.twins = [
-            (index, first_seen[id(tensor)])
-            for index, tensor in enumerate(tensors)
-            if tensor is not None and first_seen[id(tensor)] != index
-        ]
-        given = self.pick(tensors)
+        identities = [id(tensor) for tensor in tensors]
+        places = [index for index, t in enumerate(tensors) if t is not None and identities.index(id(t)) == index]
+        given = [tensors[index] for index in places]
         self.tracks_grad = any(tensor.requires_grad for tensor in given)
-        self.get_stream = _stream_getter(device)
         self.negated = any(tensor.is_neg() for tensor in given)
 
         # Each stand-in has its own storage, which tells whose view an operand is.
@@ -67,9 +56,11 @@ class Plan:
         described = describe(settings, *[stand_ins.get(id(tensor)) for tensor in tensors])
         call = described.with_outputs()
         missing = described.missing_outputs()
-        self.out_dtype = call.options.out_dtype
-        self.allocate = [[id(source) for source in sources].index(id(getattr(call, name))) for name in missing]
-        self.new_q, self.new_k = "q" in missing, "k" in missing
+        dtype = call.options.out_dtype
+        self.empty_like = torch.empty_like if dtype is None else functools.partial(torch.empty_like, dtype=dtype)
+        like = {name: places[list(map(id, sources)).index(id(getattr(call, name)))] for name in missing}
+        self.new_q, self.new_k = like.get("q"), like.get("k")  # which of the tensors each new output is shaped like
+        self.allocates = bool(missing)
         sources += [getattr(call, f"{name}_out") for name in missing]
         owners = {source.untyped_storage()._cdata: index for index, source in enumerate(sources)}
         owner = {name: owners[view.untyped_storage()._cdata] for name, view in call.tensors().items()}
@@ -78,10 +69,11 @@ class Plan:
         self.tokens = math.prod(self.layout.token_shape)
         varying = _varying_dims(call, sources, owner)
         self.operands = [_operand(call, name, index, name in varying) for name, index in owner.items()]
-        free = {owner[name]: dim for name, dim in varying.items() if owner[name] < len(given)}
-        self.counted = [(index, given[index].numel() // self.tokens) for index in free]  # and elements a token
-        self.check = _guard(given, free)
-        self.written = sorted({owner[name] for name in WRITTEN if name in owner and owner[name] < len(given)})
+        theirs = {name: places[index] for name, index in owner.items() if index < len(given)}
+        free = {theirs[name]: dim for name, dim in varying.items() if name in theirs}
+        self.match = matcher(tensors, free, self.tokens, device)
+        written = sorted({theirs[name] for name in WRITTEN if name in theirs})
+        self.written = _picker(written) if written else None
         self.watched = [
             (index, operand)
             for index, operand in enumerate(self.operands)
@@ -110,7 +102,7 @@ class Plan:
         if tokens == 0:
             return bool
         addresses = [pointers[operand.source] + operand.offset for operand in self.operands]
-        if self.written:
+        if self.written is not None:
             self._check_overlap(addresses, tokens)
         return binder and binder(addresses, stream, tokens)
 
@@ -145,8 +137,8 @@ def _overlap_at_any_length(a: Operand, b: Operand, distance: int) -> bool:
     return overlap(a.with_tokens(MANY_TOKENS), b.with_tokens(MANY_TOKENS), distance)
 
 
-def _stream_getter(device: torch.device) -> Callable[[], int]:
-    return functools.partial(torch._C._cuda_getCurrentRawStream, device.index) if device.type == "cuda" else int
+def _picker(indices: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
+    return operator.itemgetter(*indices) if len(indices) > 1 else operator.itemgetter(slice(indices[0], indices[0] + 1))
 
 
 def _long_token_dims(call: Call, name: str) -> list[int]:
@@ -185,14 +177,3 @@ def _varying_dims(call: Call, sources: list[Tensor], owner: dict[str, int]) -> d
         if of_source.setdefault(index, found) != found:
             return {}
     return varying
-
-
-def _guard(given: Sequence[Tensor], free: dict[int, int]) -> Callable[..., bool]:
-    """One C++ call that compares type, dtype, device, sizes, strides, requires_grad and active modes."""
-    sizes, strides = [], []
-    for index, tensor in enumerate(given):
-        sizes.append([None if dim == free.get(index) else size for dim, size in enumerate(tensor.shape)])
-        # A batch of one has a stride that grows with the sequence, and is never used.
-        axes = zip(tensor.shape, tensor.stride(), strict=True)
-        strides.append([None if size == 1 and index in free else stride for size, stride in axes])
-    return TensorGuards(*given, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[arg-type]
