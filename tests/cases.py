@@ -68,7 +68,9 @@ def random_call(rng, device, backward=False):
         return torch.randn(*tokens[:head_axis], count, *tokens[head_axis:], dim).to(dtype)
 
     tensors = {}
-    for name, count, dim in list(zip("qk", heads, dims, strict=True))[: 2 if across or stored else rng.choice([2, 2, 1])]:
+    for name, count, dim in list(zip("qk", heads, dims, strict=True))[
+        : 2 if across or stored else rng.choice([2, 2, 1])
+    ]:
         tensors[name] = headed(count, dim)
         if normed and rng.random() < 0.8:
             tensors[f"{name}_weight"] = torch.randn(rng.choice([(dim,), (count, dim)])).to(rng.choice([dtype, *FLOATS]))

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from eager import assert_same, randn
+from eager import assert_same, randn, to_fp8
 from torch.profiler import ProfilerActivity, profile
 
 import ropekit
@@ -69,7 +69,9 @@ def test_a_graph_replays_with_new_positions_and_slots(tokens):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
-@pytest.mark.parametrize(("dim", "rotary_dim", "pairing"), [(128, 128, "half"), (80, 32, "half"), (256, 256, "interleaved")])
+@pytest.mark.parametrize(
+    ("dim", "rotary_dim", "pairing"), [(128, 128, "half"), (80, 32, "half"), (256, 256, "interleaved")]
+)
 def test_a_normed_token_has_the_same_bits_at_every_tile_size(dtype, dim, rotary_dim, pairing):
     q, k = randn("cuda", 20_000, 9, dim, dtype=dtype).split([7, 2], 1)
     rope, positions = Rope(dim, rotary_dim=rotary_dim, pairing=pairing), torch.randint(10**6, (20_000,)).cuda()
@@ -226,3 +228,16 @@ def test_a_million_calls_of_changing_length_keep_memory_flat():
 
     (host, device), (later_host, later_device) = memory_after(30_000), memory_after(1_000_000)
     assert later_device == device and later_host - host < 4 << 20
+
+
+@pytest.mark.parametrize("fp8", [torch.float8_e4m3fn, torch.float8_e5m2])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_value_reaches_an_fp8_cache_as_true_division_rounds_it(dtype, fp8):
+    special = torch.tensor([1, 3, -7, 0.1, 1 / 448, 2 - 2**-23, 1e-30, 1e-40, 1e30, 3e38, 0, torch.inf])
+    scale = torch.cat([special, torch.randn(116).mul(4).exp()]).cuda()
+    v = torch.arange(-(2**15), 2**15, dtype=torch.int16).view(dtype).cuda().view(512, 1, 128).expand(-1, 128, -1)
+    k, cache, slots = randn("cuda", 512, 1, 128, dtype=dtype), v.to(fp8).contiguous(), torch.arange(512).cuda()
+    Rope(128)(k, k, slots, store=Store(k_cache=torch.empty_like(k), slots=slots, v=v, v_cache=cache, v_scale=scale))
+    expected, result = to_fp8(v.float() / scale[:, None], fp8).float(), cache.float()
+    assert torch.equal(result.isnan(), expected.isnan())
+    assert torch.equal(result.nan_to_num().view(torch.int32), expected.nan_to_num().view(torch.int32))

@@ -1,0 +1,26 @@
+PYTHON ?= python3
+BIN := .venv/bin
+WORKERS ?= 2
+
+.PHONY: run test lint
+
+run: .venv/installed
+	$(BIN)/ropekit bench --quick
+
+test: .venv/installed .vllm/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(WORKERS) --dist worksteal
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install -q torch==2.13.0 -e '.[dev]'
+	touch $@
+
+# The plugin's tests need vLLM's real layers. vLLM pins another torch, so it stays out of .venv.
+.vllm/installed: tests/requirements-vllm.txt | .venv/installed
+	$(BIN)/pip install -q --upgrade --no-deps --target .vllm -r $<
+	touch $@
