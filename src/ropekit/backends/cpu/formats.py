@@ -63,14 +63,16 @@ def encode_split(x: Value, dtype: torch.dtype) -> Value:
         return encode(x.pick([lane // 2 + lane % 2 * (x.lanes // 2) for lane in range(x.lanes)]), dtype)
     # Rounding the halves of both vectors together takes fewer instructions than `_round_high_half` on each.
     even, odd = x.to("float").bits().halves()
-    mask = x.f.opaque(_HIGH_HALF, "i32", even.lanes)  # LLVM would turn the blends into slower shuffles of words.
-    high, low = _blend(even >> 16, odd, mask).view("i16"), _blend(even, odd << 16, mask).view("i16")
-    nearest = high.replace((low | (high & 1)).test("unsigned >", 0x8000), high + 1)
-    return nearest.replace((high & 0x7FFF).test(">", 0x7F80), _BFLOAT16_NAN)
+    shift = even.like(x.f.opaque(16, "i32", 1))  # LLVM would merge a known shift and a blend into a slower shuffle.
+    high, low = _blend(even >> shift, odd), _blend(even, odd << shift)
+    round_up = low.call("usub.sat", (high & 1) ^ 1) >> 15  # An even result needs more than half.
+    return (high + round_up).replace((high & 0x7FFF).test(">", 0x7F80), _BFLOAT16_NAN)
 
 
-def _blend(a: Value, b: Value, mask: Value) -> Value:
-    return a ^ ((a ^ b) & mask)
+def _blend(a: Value, b: Value) -> Value:
+    """The low half of each of a's words, and the high half of b's."""
+    a, b = a.view("i16"), b.view("i16")
+    return a.pick([lane + lane % 2 * a.lanes for lane in range(a.lanes)], b)
 
 
 def _round_high_half(x: Value) -> Value:

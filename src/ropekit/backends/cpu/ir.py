@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "double": 64}
 _FLOAT_TESTS = {"<": "olt", ">": "ogt", "!=": "une"}
-_INTEGER_TESTS = {"<": "slt", ">": "sgt", ">=": "sge", "!=": "ne", "unsigned >": "ugt"}
+_INTEGER_TESTS = {"<": "slt", ">": "sgt", ">=": "sge", "!=": "ne"}
 # Without the widths, LLVM splits 512-bit vectors in two on Intel's processors.
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "probe-stack"="inline-asm"'
 
@@ -74,10 +74,10 @@ class Value:
     def __xor__(self, other: Value | int) -> Value:
         return self._binary("xor", other)
 
-    def __lshift__(self, other: int) -> Value:
+    def __lshift__(self, other: Value | int) -> Value:
         return self._binary("shl", other)
 
-    def __rshift__(self, other: int) -> Value:
+    def __rshift__(self, other: Value | int) -> Value:
         return self._binary("lshr", other)
 
     def test(self, relation: str, other: Value | float) -> Value:
@@ -115,9 +115,9 @@ class Value:
         return self.view(f"i{BITS[self.kind]}")
 
     def call(self, intrinsic: str, *others: Value | float) -> Value:
-        """One of LLVM's elementwise functions of floats."""
+        """One of LLVM's elementwise functions."""
         own = _type(self.kind, self.lanes)
-        name = f"@llvm.{intrinsic}.{f'v{self.lanes}' * (self.lanes > 1)}f{BITS[self.kind]}"
+        name = f"@llvm.{intrinsic}.{f'v{self.lanes}' * (self.lanes > 1)}{'f' if self.is_float else 'i'}{BITS[self.kind]}"
         self.f.declarations.add(f"declare {own} {name}({', '.join([own] * (1 + len(others)))})")
         arguments = ", ".join([str(self.like(argument)) for argument in (self, *others)])
         return self.f.value(self.kind, self.lanes, f"call {own} {name}({arguments})")
