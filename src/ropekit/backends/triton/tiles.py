@@ -11,6 +11,7 @@ from ...core.call import FP8
 from ...core.layout import Layout
 
 MB = 1e6
+CACHE_LINE = 128
 
 
 class Tile(NamedTuple):
@@ -26,27 +27,35 @@ def tiles_for(layout: Layout) -> list[tuple[float, Tile]]:
     views = layout.views
     if "q_grad" in views:
         return [(math.inf, Tile(4, 16))]
-    q, cos, width = views["q"], views.get("cos"), widths_read(layout)
-    padded = sum(views[name].shape[0] * next_power_of_2(width[name]) for name in width) * q.dtype.itemsize
-    tokens_a_mb = MB / max(padded, 1)
+    q, cos, widths = views["q"], views.get("cos"), widths_read(layout)
+    token_bytes = sum(views[name].shape[0] * next_power_of_2(widths[name]) for name in widths) * q.dtype.itemsize
+    tokens_a_mb = MB / max(token_bytes, 1)
     looked_up, has_axes = cos is not None and "positions" in views, layout.options.axes is not None
+    padded, head_major = widths["q"] != next_power_of_2(widths["q"]), 0 < q.token_strides[-1] < q.strides[0]
 
     # Small calls are bound by latency, so a thread does little. Large ones are bound by memory, once the arithmetic
     # and the table reads are spread over enough values.
-    light = Tile(4, 16)
+    light, heavy = Tile(4, 16), Tile(4, 64, 4, positions_first=True)
     if layout.options.eps is not None or any(view.dtype in FP8 for view in views.values()):
-        tiles, large = [(3 * tokens_a_mb, light)], Tile(4, 64, 4, positions_first=True)
+        tiles, large = [(3 * tokens_a_mb, light)], heavy
     elif looked_up and has_axes:
-        tiles, large = [(1.5 * tokens_a_mb, light)], Tile(4, 64, 4, positions_first=True)
+        tiles, large = [(1.5 * tokens_a_mb, light)], heavy
     else:
-        tiles = [(1.5 * tokens_a_mb, light)] * looked_up + [(6 * tokens_a_mb, Tile(4, 32, 2, looked_up))]
-        if width["q"] != next_power_of_2(width["q"]):
+        tiles = [(6 * tokens_a_mb, Tile(4, 32, 2))]
+        if looked_up:
+            in_l2 = Tile(4, 32, 2 if padded or head_major else 1, positions_first=True)
+            tiles = [(1.5 * tokens_a_mb, light), (6 * tokens_a_mb, in_l2)]
+        if padded:
             large = Tile(4, 64, 2)
+        elif widths["q"] * q.dtype.itemsize < CACHE_LINE:
+            large = Tile(8, 16)
+        elif has_axes or (cos is not None and cos.shape[1] != layout.pairs):
+            large = Tile(4, 32, 2)
         else:
-            large = Tile(4, 32, 2 if has_axes or (cos is not None and cos.shape[1] != layout.pairs) else 1)
+            large = Tile(4, 32, positions_first=looked_up and widths["q"] > 128)
 
-    if 0 < q.token_strides[-1] < q.strides[0]:
-        # Head-major memory is walked in its own order, as long as L2 keeps the table from one head to the next.
+    if head_major:
+        # Memory is walked in its own order, as long as L2 keeps the table from one head to the next.
         most = math.inf if cos is None else 10 * MB / (2 * cos.shape[1] * cos.dtype.itemsize)
         tiles.append((most, large._replace(by_head=True)))
     return tiles if tiles[-1][0] == math.inf else [*tiles, (math.inf, large)]
