@@ -46,6 +46,7 @@ REMOTE_CODE: dict[str, Row] = {
     "deepseek": {"pairing": "half"},
     "internlm2": {"pairing": "half"},
     "kimi_k2": {"pairing": "interleaved", "softmax": True, "defaults": {"qk_rope_head_dim": 64}},
+    "kimi_vl": {"text": "deepseek_v3", "text_is_fixed": True},
     "minicpm": {"pairing": "half"},
     "nemotron-nas": {"pairing": "half"},
     "orion": {"pairing": "half"},
@@ -54,7 +55,12 @@ REMOTE_CODE: dict[str, Row] = {
     "qwen": {"pairing": "half", "defaults": {"head_dim": 128, "use_dynamic_ntk": True}},
 }
 # Names under which models were published before transformers took them in.
-EARLIER_NAMES = {"exaone4_5_text": "exaone4", "phi4mm": "phi4_multimodal", "stablelm_epoch": "stablelm"}
+EARLIER_NAMES = {
+    "ernie4_5_moe_vl": "ernie4_5_vl_moe_text",
+    "exaone4_5_text": "exaone4",
+    "phi4mm": "phi4_multimodal",
+    "stablelm_epoch": "stablelm",
+}
 # What probing a config class cannot show: (model type, layer type) -> fields of its rule.
 CORRECTIONS: dict[tuple[str, str], Row] = {
     # The class consumes rope_theta for the full layers first, but the model has one base.

@@ -7,7 +7,7 @@ import warnings
 
 import pytest
 
-from ropekit import Rope
+from ropekit import Rope, axes
 from ropekit.config import Settings, layer_types, read_config
 from ropekit.scaling import DynamicNTK, Linear, Llama3, LongRope, Ntk, Yarn
 
@@ -147,6 +147,7 @@ def test_values_listed_per_layer():
 
 CHATGLM = model("chatglm", kv_channels=128)
 GLM_PAIRS = {"pairing": "interleaved", "rotary_dim": 64}
+MLA = {"head_dim": 64, "rotary_dim": 64, "pairing": "interleaved"}
 QWEN = model("qwen", rotary_emb_base=1e6, rotary_pct=1.0, seq_length=2048)
 MODELS_WITH_THEIR_OWN_CODE = [
     (CHATGLM, GLM_PAIRS),
@@ -164,7 +165,12 @@ MODELS_WITH_THEIR_OWN_CODE = [
         {"base": 1e6, "scaling": LongRope(4, 2048, [1] * 64, [2] * 64, short_mscale=1)},
     ),
     (model("stablelm_epoch", rope_pct=0.5), {"rotary_dim": 64}),
-    (model("kimi_k2"), {"head_dim": 64, "rotary_dim": 64, "pairing": "interleaved"}),
+    (model("kimi_k2"), MLA),
+    ({"model_type": "kimi_vl", "text_config": {"qk_rope_head_dim": 64, "rope_theta": 8e5}}, MLA | {"base": 8e5}),
+    (
+        model("ernie4_5_moe_vl", rope_theta=5e5, rope_3d=True, freq_allocation=20),
+        {"base": 5e5, "pairing": "interleaved", "axes": axes.spatial_first([22, 22, 20])},
+    ),
     ({"model_type": "deepseek_vl_v2", "language_config": model("deepseek_v2", use_mla=False, qk_rope_head_dim=0)}, {}),
 ]
 
@@ -180,6 +186,7 @@ def test_models_that_ship_their_own_code(config, changes):
     ("config", "named", "overrides"),
     [
         (model("novel", rope_theta=1e4), "'novel'.*pairing=", {"pairing": "interleaved"}),
+        ({"model_type": "novel_vl", "text_config": {"head_dim": 64, "rope_theta": 1}}, "novel_vl", {"pairing": "half"}),
         ({"head_dim": 64, "rope_theta": 1e4}, "no model_type.*pairing=", {"pairing": "half"}),
         ({"model_type": "internlm2", "hidden_size": 64}, "num_attention_heads", {"head_dim": 64}),
         (model(rope_scaling={"type": "spiral", "factor": 2}), "unknown rope type 'spiral'", {"scaling": Linear(2)}),
@@ -251,6 +258,8 @@ def test_errors_name_the_cause(config, named):
         (model(rope_theta=5e5, rope_parameters={"rope_theta": 1e6}), "rope_theta is 500000"),
         (model("gpt_oss", rope_parameters={"rope_theta": 1e5}), "no rope_type.*'yarn'"),
         (model(rope_interleaved=True), "rope_interleaved"),
+        (model(rope_parameters={"type": "linear", "factor": 2}, rope_scaling=YARN), "disagree on factor"),
+        (model(rope_parameters={"rope_theta": 5e5}, rope_scaling={"rope_theta": 1e6}), "disagree on rope_theta"),
         (model("nomic_bert", rotary_scaling_factor=2), "rotary_scaling_factor"),
         (model("minimax_m3_vl_text", rotary_dim=32), "rotary_dim is 32"),
         ({"model_type": "llava", "text_config": LLAMA, "rope_scaling": YARN}, "top-level rope_scaling"),
@@ -268,9 +277,35 @@ def test_an_unknown_type_names_what_it_assumes_and_skips():
     assert ["no rope_theta" in str(caught[0].message), "'rope_style'" in str(caught[1].message)] == [True, True]
 
 
-def test_an_unknown_override_is_named():
-    with pytest.raises(TypeError, match="rope_theta"):
-        Rope.from_config(LLAMA, rope_theta=500)
+def test_an_unknown_types_mrope_layout_is_named_as_a_guess():
+    config = model("novel", rope_theta=1e4, rope_scaling={"mrope_section": [22, 22, 20]})
+    with pytest.warns(UserWarning, match="layout of model_type 'novel' is unknown"):
+        assert arguments(config, pairing="half")["axes"] == axes.chunked([22, 22, 20])
+
+
+def test_mla_keys_left_in_a_model_without_mla_are_not_used():
+    with pytest.warns(UserWarning, match="qk_rope_head_dim is not used"):
+        assert read_config(model(qk_rope_head_dim=64)) == read_config(LLAMA)
+
+
+def test_modernberts_null_local_base_is_its_global_one():
+    config = model("modernbert", global_rope_theta=5e4)
+    assert arguments(config, layer_type="sliding_attention")["base"] == 1e4
+    assert arguments(config | {"local_rope_theta": None})["base"] == 5e4
+
+
+@pytest.mark.parametrize(
+    ("name", "value", "error"),
+    [
+        ("rope_theta", 500, TypeError),
+        ("head_dim", "64", TypeError),
+        ("rotary_start", None, TypeError),
+        ("rotary_dim", 0, ValueError),
+    ],
+)
+def test_a_bad_override_is_named(name, value, error):
+    with pytest.raises(error, match=name):
+        Rope.from_config(LLAMA, **{name: value})
 
 
 JUNK = [

@@ -17,6 +17,9 @@ _LAYOUTS = {"chunked": axes.chunked, "interleaved": axes.interleaved, "spatial_f
 def read_arguments(model: Model, layer: Layer, overrides: Mapping[str, Any]) -> dict[str, Any]:
     """An overridden argument is never read, so an override also gets past whatever is wrong with it."""
     found = dict(overrides)
+    for name in ("head_dim", "rotary_dim", "rotary_start"):
+        if not isinstance(found.get(name, 0), int | None if name == "rotary_dim" else int):
+            raise TypeError(f"{name} must be an int, got {found[name]!r}")
     if "pairing" not in found:
         found["pairing"] = _pairing(model)
     if "head_dim" not in found:
@@ -29,9 +32,10 @@ def read_arguments(model: Model, layer: Layer, overrides: Mapping[str, Any]) -> 
         softmax = model.kind.softmax if model.is_known else "qk_rope_head_dim" in layer.config
         found["scaling"] = read_scaling(layer, softmax)
 
-    width = found.get("rotary_dim") or _width(layer, found["head_dim"], found.get("rotary_start", 0))
-    # transformers rounds an odd width up to whole pairs, but keeps it in the exponent.
-    found["rotary_dim"] = found.get("rotary_dim") or width + width % 2
+    if (width := found.get("rotary_dim")) is None:
+        width = _width(layer, found["head_dim"], found.get("rotary_start", 0))
+        # transformers rounds an odd width up to whole pairs, but keeps it in the exponent.
+        found["rotary_dim"] = width + width % 2
     if found["rotary_dim"] > found["head_dim"]:
         raise ValueError(f"rotary_dim comes to {found['rotary_dim']}, more than head_dim ({found['head_dim']})")
     found.setdefault("rotary_start", found["head_dim"] - found["rotary_dim"] if model.kind.trailing else 0)
@@ -112,6 +116,8 @@ def _axes(model: Model, block: Config, pairs: int) -> tuple[int, ...] | None:
     sections = [size if size == 0 else whole("each of mrope_section", size) for size in block["mrope_section"]]
 
     stated = block.get("mrope_interleaved", block.get("interleaved"))
+    if stated is None and not model.is_known:
+        warn(f"the M-RoPE layout of model_type {model.name!r} is unknown; chunked is used unless you pass axes=")
     if stated is not None and flag("mrope_interleaved", stated) != (layout == "interleaved"):
         if layout:
             warn(f"mrope_interleaved = {stated} is used, although {model.name} is {layout} in transformers")

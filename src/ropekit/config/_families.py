@@ -92,6 +92,12 @@ def _mistral_large4(config: Config, overrides: Overrides) -> None:
         )
 
 
+def _modernbert(config: Config, overrides: Overrides) -> None:
+    # Null, unlike a missing key, means that the sliding layers share the full layers' base.
+    if config.get("local_rope_theta", 0) is None:
+        config["local_rope_theta"] = config.get("global_rope_theta") or 160_000
+
+
 def _molmo2(config: Config, overrides: Overrides) -> None:
     scaled, blocks = config.pop("rope_scaling_layers", None), _blocks(config)
     if isinstance(scaled, list) and blocks and len(scaled) != config.get("num_hidden_layers"):
@@ -151,6 +157,8 @@ FAMILIES: dict[str | None, Callable[[Config, Overrides], None]] = {
     "hunyuan_vl_text": _hunyuan_vl,
     "minimax_m3_vl_text": _minimax_m3,
     "mistral_large4_text": _mistral_large4,
+    "modernbert": _modernbert,
+    "modernbert-decoder": _modernbert,
     "molmo2_text": _molmo2,
     "olmo_hybrid": _olmo_hybrid,
     "phi3": _phi3,

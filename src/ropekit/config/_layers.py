@@ -95,8 +95,17 @@ def _blocks(config: Config) -> tuple[dict[str, Config | None], Config]:
             for stray in sorted(set(block) - set(nested) - {"rope_type", "type", *SHARED_KEYS}):
                 warn(f"{key} is split by layer type, so its key {stray!r} is not used")
         else:
-            flat = _overlay(flat, _without_nulls(block))
+            block = _without_nulls(block)
+            if clash := _disagreements(flat, block):
+                warn(f"rope_parameters and rope_scaling disagree on {', '.join(clash)}; rope_scaling is used")
+            flat = _overlay(flat, block)
     return nested, flat
+
+
+def _disagreements(block: Config, later: Config) -> list[str]:
+    """The values of `block` that `later` changes or drops. A type's name alone is not a value."""
+    kept = _overlay(block, later)
+    return sorted(key for key in block.keys() - {"rope_type", "type"} if kept.get(key) != block[key])
 
 
 def _overlay(block: Config, scaling: Config) -> Config:

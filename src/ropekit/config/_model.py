@@ -47,6 +47,8 @@ def find_model(config: Config, overrides: Mapping[str, Any]) -> Model:
     config = kind.defaults | with_usual_names(config)
     if name in FAMILIES:
         FAMILIES[name](config, overrides)
+    if kind.pairing and "qk_rope_head_dim" not in kind.defaults and config.pop("qk_rope_head_dim", None):
+        warn(f"qk_rope_head_dim is not used, as {name} has no MLA")
     return Model(name, kind, {key: value for key, value in config.items() if value is not None})
 
 
@@ -83,9 +85,9 @@ def _language_model(config: Config, name: str | None) -> tuple[str | None, Confi
             outer_block = config.get("rope_scaling")
             if isinstance(outer_block, dict) and "factor" in outer_block and outer_block != inner.get("rope_scaling"):
                 warn(f"the top-level rope_scaling is not used: the language model reads {key}")
-            return _language_model(
-                _over_defaults(inner, kind), kind.text if kind.text_is_fixed else _type_name(inner) or kind.text
-            )
+            inner_name = kind.text if kind.text_is_fixed else _type_name(inner) or kind.text
+            found, inner = _language_model(_over_defaults(inner, kind), inner_name)
+            return found or name, inner
     has_heads = not config.keys().isdisjoint([*SPELLINGS["num_attention_heads"], *SPELLINGS["head_dim"]])
     if kind.text:
         # Older multimodal configs keep the language model's keys at the top.
