@@ -143,3 +143,17 @@ def test_compiled_calls_take_any_length_and_train():
         results, expected = compiled(qkv.requires_grad_(), positions), step(qkv, positions)
         assert_close(results, expected)
         assert_close(*[torch.autograd.grad((q * k).sum() + q.sum(), qkv) for q, k in (results, expected)])
+
+
+@pytest.mark.parametrize(
+    "name",
+    ["vllm mrope", "lmdeploy", "hub transformers", "kunlun", "liger", "flashinfer", "flashinfer table", "flash-attn"],
+)
+def test_a_call_that_returns_new_tensors_takes_inputs_that_need_a_gradient(name):
+    function, *arguments = calls(DEVICE)[name]
+    floats = [x.requires_grad_() for x in arguments if isinstance(x, torch.Tensor) and x.is_floating_point()]
+    results = outcome(function(*arguments), [])
+    for result, expected in zip(results, expected_outcome(name), strict=False):
+        assert torch.equal(result, expected)
+    sum(result.sum() for result in results).backward()
+    assert all(x.grad is not None and x.grad.any() for x in floats)

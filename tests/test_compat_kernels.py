@@ -175,3 +175,17 @@ def test_bad_input_is_named_and_nothing_is_written(call, message):
     with pytest.raises(ValueError, match=message):
         call(*both, randn("cpu", 5, 8))
     assert_same(both, before)
+
+
+@pytest.mark.parametrize("shape", [(5, 1, 1, 8), (1, 5, 1, 8), (1, 5, 8)])
+def test_ascend_takes_tables_with_axes_of_size_one(shape):
+    q, k, cos, sin = torch.randn(5, 3, 16), torch.randn(5, 1, 16), torch.randn(5, 8), torch.randn(5, 8)
+    expected = ascend.rope_forward_triton(q.clone(), k.clone(), cos, sin)
+    assert all(map(torch.equal, ascend.rope_forward_triton(q, k, cos.view(shape), sin.view(shape)), expected))
+
+
+@pytest.mark.parametrize("function", [hf_rotary.apply_rotary_transformers, liger.liger_rotary_pos_emb])
+def test_an_unsqueeze_dim_that_is_no_int_is_named(function):
+    x, table = torch.ones(1, 2, 5, 16), torch.ones(1, 5, 16)
+    with pytest.raises(TypeError, match="unsqueeze_dim must be an int"):
+        function(x, x, table, table, unsqueeze_dim=None)

@@ -213,3 +213,32 @@ def test_get_rope_refuses_what_it_cannot_build(parameters, error, message):
 def test_get_rope_names_keys_that_it_does_not_read():
     with pytest.warns(UserWarning, match=r"does not read \['factor'\]"):
         vllm.get_rope(16, 8, rope_parameters={"factor": 3.0})
+
+
+@pytest.mark.parametrize("context", [lambda: torch.device("meta"), torch.inference_mode])
+def test_a_layer_keeps_its_table_however_its_model_was_built(context, monkeypatch):
+    monkeypatch.setattr(vllm._factory, "_built", {})
+    with context():
+        layer = vllm.get_rope(16, 9)
+    expected = vllm.RotaryEmbedding(16, 16, 9, 10_000, True, torch.float32).cos_sin_cache
+    assert vllm.get_rope(16, 9) is layer
+    layer.forward_native(torch.arange(5), torch.ones(5, 32, requires_grad=True))[0].sum().backward()
+    assert torch.equal(layer.to("meta").to_empty(device="cpu").cos_sin_cache, expected)
+    assert torch.equal(layer.half().cos_sin_cache, expected.half())
+
+
+def test_yarn_layers_tell_their_mscale():
+    assert vllm.YaRNScalingRotaryEmbedding(16, 16, 9, 100, True, 4, torch.float32).mscale == pytest.approx(1.138629)
+
+
+def test_token_axes_that_cannot_be_merged_are_named():
+    with pytest.raises(ValueError, match=r"query has shape \[2, 5, 32\].*give positions those axes"):
+        vllm.rotary_embedding(
+            torch.arange(10), torch.ones(5, 2, 32).transpose(0, 1), None, 16, torch.ones(10, 16), True
+        )
+
+
+@pytest.mark.parametrize(("length", "error"), [(64.0, TypeError), (0, ValueError)])
+def test_a_bad_length_is_named(length, error):
+    with pytest.raises(error, match="max_position_embeddings"):
+        vllm.RotaryEmbedding(16, 16, length, 100, True, torch.float32)

@@ -3,13 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..core.call import Call
+from ..core.call import DIFFERENTIATED, Call, Options, as_call
+from ..core.dispatch import run
+from ..core.plan import Describe
+
+# A function of ropekit.axes and its sections. The axes themselves are built only when a plan is.
+Sections = tuple[Callable[[Sequence[int]], tuple[int, ...]], tuple[int, ...]]
 
 
 def check_tensors(**named: Any) -> None:
@@ -28,9 +33,9 @@ def pairing(is_neox: bool) -> str:
     return "half" if is_neox else "interleaved"
 
 
-def same_dtype(x: Any, table: Any) -> bool:
+def same_dtype(x: Any, cos: Tensor, sin: Tensor) -> bool:
     """Whether stepwise rounding is possible. Eager code would promote a mixed product, and round once."""
-    return isinstance(x, Tensor) and isinstance(table, Tensor) and x.dtype == table.dtype
+    return isinstance(x, Tensor) and x.dtype == cos.dtype == sin.dtype
 
 
 def contiguous_destination(x: Any) -> Any:
@@ -40,13 +45,33 @@ def contiguous_destination(x: Any) -> Any:
     return torch.empty_like(x, memory_format=torch.contiguous_format)
 
 
-def new_like(x: Any) -> Any:
-    """A destination for x. What is not a tensor is left for the checks to name."""
-    return torch.empty_like(x) if isinstance(x, Tensor) else None
-
-
 def needs_grad(*tensors: Any) -> bool:
     return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
+
+
+def run_allocating(call: Call) -> tuple[Tensor, Any]:
+    """Rotate q and k into tensors that the core allocates, as autograd and compilers want it to."""
+    tensors = tuple([getattr(call, name) for name in DIFFERENTIATED])
+    return run(as_call, call.options._replace(inplace=False), tensors)
+
+
+def run_on_copies(describe: Describe, settings: Any, tensors: tuple[Any, ...]) -> tuple[Tensor, Any]:
+    """New, differentiable results of a call on `(positions, query, key, table, offsets)`, shaped like query and key.
+
+    `describe` takes those and then two outputs. The core would give results the heads that it was shown.
+    """
+    _, query, key, table, _ = tensors
+    if torch.compiler.is_compiling() or needs_grad(query, key, table):
+        q, k = run_allocating(describe(settings, *tensors, None, None))
+        return q.reshape(query.shape), None if key is None else k.reshape(key.shape)
+    outs = _new_like(query), _new_like(key)
+    run(describe, settings, (*tensors, *outs))
+    return outs
+
+
+def _new_like(x: Any) -> Any:
+    """What is not a tensor is left for the checks to name."""
+    return torch.empty_like(x) if isinstance(x, Tensor) else None
 
 
 def with_heads(name: str, x: Any, tokens: Sequence[int], head_size: int) -> Any:
@@ -68,7 +93,13 @@ def with_heads(name: str, x: Any, tokens: Sequence[int], head_size: int) -> Any:
             continue
         own = tuple(x.shape[:rank])
         if own == tuple(tokens) if rank == len(tokens) else math.prod(own) == math.prod(tokens):
-            return x.view(*tokens, heads, head_size)
+            try:
+                return x.view(*tokens, heads, head_size)
+            except RuntimeError:
+                raise ValueError(
+                    f"{name} has shape {list(x.shape)} and strides {list(x.stride())}, whose token axes cannot be "
+                    f"merged: give positions those axes, not {list(tokens)}"
+                ) from None
     raise ValueError(
         f"{name} has shape {list(x.shape)}, expected the token axes of positions, {list(tokens)}, "
         f"then [heads * {head_size}] or [heads, {head_size}]"
@@ -95,6 +126,27 @@ def unpack(cos_sin_cache: Any) -> tuple[Tensor, Tensor]:
         )
     pairs = cos_sin_cache.shape[1] // 2
     return cos_sin_cache[:, :pairs], cos_sin_cache[:, pairs:]
+
+
+def table_call(
+    settings: tuple[int, bool, Sections | None],
+    positions: Tensor,
+    query: Tensor,
+    key: Any,
+    cos_sin: tuple[Tensor, Tensor],
+    offsets: Any,
+    q_out: Any,
+    k_out: Any,
+) -> Call:
+    """The call of a vLLM-style layer: rounded by its table's dtype, and in place unless it has outputs."""
+    head_size, is_neox, sections = settings
+    options = Options(
+        pairing=pairing(is_neox),
+        axes=sections and sections[0](sections[1]),
+        stepwise=same_dtype(query, *cos_sin),
+        inplace=q_out is None,
+    )
+    return flat_call(Call(options, query, key, *cos_sin, positions, offsets, q_out=q_out, k_out=k_out), head_size)
 
 
 def flat_call(call: Call, head_size: int) -> Call:

@@ -62,11 +62,11 @@ def _describe(
 
 
 def _row_a_token(name: str, table: Tensor, rope_dim: int) -> Tensor:
-    """Callers pass `[tokens, 1, 1, width]` too, and upstream reads the first `rope_dim / 2` columns."""
+    """Callers add axes of size 1 around the tokens, and upstream reads the first `rope_dim / 2` columns."""
     check_tensors(**{name: table})
-    if table.dim() < 2 or any(size != 1 for size in table.shape[1:-1]) or 2 * table.shape[-1] < rope_dim:
+    if table.dim() < 2 or sum([size != 1 for size in table.shape[:-1]]) > 1 or 2 * table.shape[-1] < rope_dim:
         raise ValueError(
             f"{name} has shape {list(table.shape)}, expected [tokens, rope_dim / 2]; rope_dim is {rope_dim}"
         )
-    table = table.view(table.shape[0], table.shape[-1])
+    table = table.flatten(0, -2)
     return table if rope_dim == -1 else table[:, : rope_dim // 2]

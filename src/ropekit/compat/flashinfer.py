@@ -18,7 +18,7 @@ from ..core.validate import validate
 from ..rope import Rope
 from ..scaling import Linear, Llama3
 from ._segments import packed_positions
-from ._shared import check_rank, check_tensors, flat_call, new_like, pairing, unpack
+from ._shared import check_rank, check_tensors, flat_call, pairing, run_on_copies, unpack
 
 __all__ = [
     "apply_llama31_rope",
@@ -170,16 +170,14 @@ def apply_rope_with_cos_sin_cache(
     positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
 ) -> tuple[Tensor, Tensor]:
     """Rotate query and key, `[tokens, heads * head_size]`, by a float32 table `[rows, rotary_dim]`: cos, then sin."""
-    outs = new_like(query), new_like(key)
-    run(_describe_tabled, (head_size, is_neox), (positions, query, key, cos_sin_cache, *outs))
-    return outs
+    return run_on_copies(_describe_tabled, (head_size, is_neox), (positions, query, key, cos_sin_cache, None))
 
 
 def apply_rope_with_cos_sin_cache_inplace(
     positions: Tensor, query: Tensor, key: Tensor, head_size: int, cos_sin_cache: Tensor, is_neox: bool = True
 ) -> None:
     """`apply_rope_with_cos_sin_cache` in place."""
-    run(_describe_tabled, (head_size, is_neox), (positions, query, key, cos_sin_cache, None, None))
+    run(_describe_tabled, (head_size, is_neox), (positions, query, key, cos_sin_cache, None, None, None))
 
 
 def rope_quantize_fp8(
@@ -271,7 +269,7 @@ def _float32_table(table: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _describe_tabled(
-    settings: Any, positions: Tensor, query: Tensor, key: Tensor, table: Tensor, q_out: Any, k_out: Any
+    settings: Any, positions: Tensor, query: Tensor, key: Tensor, table: Tensor, offsets: None, q_out: Any, k_out: Any
 ) -> Call:
     head_size, is_neox = settings
     options = Options(pairing=pairing(is_neox), inplace=q_out is None)

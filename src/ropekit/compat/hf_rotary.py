@@ -8,6 +8,7 @@ from torch import Tensor
 
 from ..core.call import Call, Options
 from ..core.dispatch import run
+from ..core.validate import check_integer
 from ._shared import check_tensors, same_dtype
 
 __all__ = ["apply_rotary", "apply_rotary_transformers"]
@@ -64,7 +65,7 @@ def _describe_pairs(settings: Any, x1: Tensor, x2: Tensor, cos: Tensor, sin: Ten
         head_axis=head_axis,
         pairing="across",
         inverse=bool(conj),
-        stepwise=same_dtype(x1, cos) and same_dtype(x1, sin),
+        stepwise=same_dtype(x1, cos, sin),
         inplace=inplace,
     )
     return Call(options, x1, x2, cos, sin, q_out=out1, k_out=out2)
@@ -72,9 +73,12 @@ def _describe_pairs(settings: Any, x1: Tensor, x2: Tensor, cos: Tensor, sin: Ten
 
 def _describe_heads(unsqueeze_dim: int, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Call:
     check_tensors(q=q, cos=cos, sin=sin)
+    check_integer("unsqueeze_dim", unsqueeze_dim)
     pairs = q.shape[-1] // 2
     for name, table in (("cos", cos), ("sin", sin)):
         if table.dim() == 0 or table.shape[-1] not in (pairs, 2 * pairs):
             raise ValueError(f"{name} has shape {list(table.shape)}, expected a width of {pairs} or {2 * pairs}")
     head_axis = unsqueeze_dim if unsqueeze_dim < 0 else unsqueeze_dim - cos.dim() - 1
-    return Call(Options(head_axis=head_axis, stepwise=same_dtype(q, cos)), q, k, cos[..., :pairs], sin[..., :pairs])
+    return Call(
+        Options(head_axis=head_axis, stepwise=same_dtype(q, cos, sin)), q, k, cos[..., :pairs], sin[..., :pairs]
+    )

@@ -17,7 +17,16 @@ from torch import Tensor
 from .. import axes
 from ..core.call import Call, Options
 from ..core.dispatch import run
-from ._shared import check_tensors, contiguous_destination, flat_call, new_like, pairing, same_dtype, split_qkv, unpack
+from ._shared import (
+    check_tensors,
+    contiguous_destination,
+    needs_grad,
+    run_allocating,
+    run_on_copies,
+    split_qkv,
+    table_call,
+    unpack,
+)
 from .vllm._forward import sections_of, table_of
 
 __all__ = [
@@ -51,12 +60,17 @@ def Split_Norm_Rope(
     Pairs are NeoX's, and rounding is single. The table's shape gives its rows, so `max_position_embeddings` is not
     needed. The vendor's kernel does not publish its RMSNorm epsilon: 1e-6 is an assumption, so pass the model's `eps`.
     """
+    settings = (q_head_num, kv_head_num, head_dim, partial_rotary_factor, eps)
+    tensors = (qkv, cos_sin_cache, q_norm_weight, k_norm_weight, positions)
+    if needs_grad(*tensors):
+        call = _describe_split(settings, *tensors)
+        q, k = run_allocating(call)
+        return q.flatten(1), k.flatten(1), call.v.flatten(1).clone()
     check_tensors(qkv=qkv)
     q = qkv.new_empty((*qkv.shape[:1], q_head_num * head_dim))
     k = qkv.new_empty((*qkv.shape[:1], kv_head_num * head_dim))
     v = torch.empty_like(k)
-    settings = (q_head_num, kv_head_num, head_dim, partial_rotary_factor, eps)
-    run(_describe_split, settings, (qkv, cos_sin_cache, q_norm_weight, k_norm_weight, positions, q, k, v))
+    run(_describe_split, settings, (*tensors, q, k, v))
     return q, k, v
 
 
@@ -102,7 +116,9 @@ def mrotary_embedding_fwd_v0(
 ) -> tuple[Tensor, Tensor]:
     """New query and key, rotated in NeoX's pairs by positions `[3, tokens]`, rounded as in `rotary_embedding`."""
     sections = axes.interleaved if mrope_interleaved else axes.chunked, (section_t, section_h, section_w)
-    return _rotate_copies((head_size, True, rotary_dim, sections), positions, query, key, cos_sin_cache)
+    return run_on_copies(
+        _describe, (head_size, True, rotary_dim, sections), (positions, query, key, cos_sin_cache, None)
+    )
 
 
 def vllm_kunlun_forward_cuda(
@@ -121,7 +137,7 @@ def vllm_kunlun_mrope_forward_cuda(
 ) -> tuple[Tensor, Any]:
     """A `forward` for an `MRotaryEmbedding` that returns new tensors. It keeps the layer's pairing and interleaving."""
     settings = (self.head_size, self.is_neox_style, self.rotary_dim, sections_of(self, positions))
-    return _rotate_copies(settings, positions, query, key, table_of(self, query))
+    return run_on_copies(_describe, settings, (positions, query, key, table_of(self, query), None))
 
 
 def convert_table(cos_sin_cache: Tensor, layout: str) -> Tensor:
@@ -133,12 +149,6 @@ def convert_table(cos_sin_cache: Tensor, layout: str) -> Tensor:
         raise ValueError(f"layout is {layout!r}, expected 'packed', 'multi_lora' or 'fused'")
     packed = torch.cat([cos, sin], -1)
     return packed if layout == "packed" else packed[None, None]
-
-
-def _rotate_copies(settings: Any, positions: Tensor, query: Tensor, key: Any, table: Tensor) -> tuple[Tensor, Any]:
-    q_out, k_out = new_like(query), new_like(key)
-    run(_describe, settings, (positions, query, key, table, None, q_out, k_out))
-    return q_out, k_out
 
 
 def _cos_sin(table: Tensor, rotary_dim: int | None) -> tuple[Tensor, Tensor]:
@@ -159,14 +169,8 @@ def _describe(
     settings: Any, positions: Tensor, query: Tensor, key: Any, table: Tensor, offsets: Any, q_out: Any, k_out: Any
 ) -> Call:
     head_size, is_neox, rotary_dim, sections = settings
-    options = Options(
-        pairing=pairing(is_neox),
-        axes=sections and sections[0](sections[1]),
-        stepwise=same_dtype(query, table),
-        inplace=q_out is None,
-    )
-    call = Call(options, query, key, *_cos_sin(table, rotary_dim), positions, offsets, q_out=q_out, k_out=k_out)
-    return flat_call(call, head_size)
+    cos_sin = _cos_sin(table, rotary_dim)
+    return table_call((head_size, is_neox, sections), positions, query, key, cos_sin, offsets, q_out, k_out)
 
 
 def _describe_split(
@@ -176,16 +180,8 @@ def _describe_split(
     check_tensors(q_norm_weight=q_weight, k_norm_weight=k_weight, positions=positions)
     q, k, v = split_qkv(qkv, q_heads, kv_heads, kv_heads, head_dim)
     rotary_dim = int(head_dim * share)
-    return Call(
-        Options(rotary_dim=rotary_dim, eps=float(eps)),
-        q,
-        k,
-        *_cos_sin(table, rotary_dim),
-        positions,
-        q_weight=q_weight,
-        k_weight=k_weight,
-        q_out=outs[0].view(q.shape),
-        k_out=outs[1].view(k.shape),
-        v=v,
-        v_out=outs[2].view(v.shape),
-    )
+    options = Options(rotary_dim=rotary_dim, eps=float(eps))
+    call = Call(options, q, k, *_cos_sin(table, rotary_dim), positions, q_weight=q_weight, k_weight=k_weight, v=v)
+    if not outs:
+        return call
+    return call._replace(q_out=outs[0].view(q.shape), k_out=outs[1].view(k.shape), v_out=outs[2].view(v.shape))

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..axes import chunked
 from ..core.call import Call, Options
 from ..core.dispatch import run
+from ..core.validate import check_integer
 from ._shared import check_rank, check_tensors, same_dtype
 
 __all__ = [
@@ -74,22 +75,24 @@ def _first_columns(cos: Tensor, sin: Tensor, rotary_dim: int) -> tuple[Tensor, T
 def _describe(settings: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Call:
     head_axis, rotary_dim, stepwise = settings
     check_tensors(q=q, cos=cos, sin=sin)
+    check_integer("unsqueeze_dim", head_axis)
     if cos.dim() == q.dim():  # already unsqueezed
         cos, sin = cos.squeeze(head_axis), sin.squeeze(head_axis)
     if rotary_dim is None:
         rotary_dim = min(cos.shape[-1], q.shape[-1])
-    options = Options(head_axis=head_axis, rotary_dim=rotary_dim, stepwise=stepwise and same_dtype(q, cos))
+    options = Options(head_axis=head_axis, rotary_dim=rotary_dim, stepwise=stepwise and same_dtype(q, cos, sin))
     return Call(options, q, k, *_first_columns(cos, sin, rotary_dim))
 
 
 def _describe_planes(settings: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rows: Tensor) -> Call:
     """The planes become one table, in which each axis of a token has its own row."""
     head_axis, sections = settings
+    check_integer("unsqueeze_dim", head_axis)
     if sin.shape != cos.shape:
         raise ValueError(f"sin has shape {list(sin.shape)}, expected that of cos, {list(cos.shape)}")
     check_rank("q", q, 4, "[batch, heads, seq, head_dim]")
     if 2 * sum(sections) != q.shape[-1]:
         raise ValueError(f"mrope_section is {list(sections)}, expected a sum of head_dim / 2 = {q.shape[-1] // 2}")
-    options = Options(head_axis=head_axis, axes=chunked(sections), stepwise=same_dtype(q, cos))
+    options = Options(head_axis=head_axis, axes=chunked(sections), stepwise=same_dtype(q, cos, sin))
     tables = _first_columns(cos.flatten(0, 2), sin.flatten(0, 2), q.shape[-1])
     return Call(options, q, k, *tables, rows.view(cos.shape[:3]))

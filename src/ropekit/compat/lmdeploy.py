@@ -72,7 +72,7 @@ def _describe_tables(settings: Any, q: Tensor, k: Any, cos: Tensor, sin: Tensor,
     options = Options(
         rotary_dim=cos.shape[-1] * (2 if complex_mode else 1),
         pairing=pairing(not complex_mode),
-        stepwise=same_dtype(q, cos),
+        stepwise=same_dtype(q, cos, sin),
         inplace=inplace,
     )
     return Call(options, q, k, cos, sin, q_out=q_out, k_out=k_out)

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .. import axes
-from ..compat.vllm._forward import Sections, rotate_copies, rotate_in_place, sections_of
+from ..compat._shared import Sections
+from ..compat.vllm._forward import rotate_copies, rotate_in_place, sections_of
 
 __all__ = ["register"]
 

@@ -2,19 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ... import axes
-from ...core.call import Call, Options, as_call
+from ...core.call import Call
 from ...core.dispatch import run
-from .._shared import flat_call, needs_grad, new_like, pairing, same_dtype, unpack
-
-# A function of ropekit.axes and its sections. The axes themselves are built only when a plan is.
-Sections = tuple[Callable[[Sequence[int]], tuple[int, ...]], tuple[int, ...]]
+from .._shared import Sections, run_on_copies, table_call, unpack
 
 
 def sections_of(layer: Any, positions: Tensor, layout: Any = None) -> Sections | None:
@@ -29,17 +25,19 @@ def sections_of(layer: Any, positions: Tensor, layout: Any = None) -> Sections |
 def table_of(layer: Any, query: Tensor) -> Tensor:
     """The layer's table, which follows query to its device as in vLLM."""
     table = layer.cos_sin_cache
-    if isinstance(query, Tensor) and table.device != query.device:
-        table = table.to(query.device)
-        if not torch.compiler.is_compiling() and not query.is_meta:
-            layer.cos_sin_cache = table
-    return table
+    if not isinstance(query, Tensor) or table.device == query.device:
+        return table
+    if torch.compiler.is_compiling() or query.is_meta:
+        return table.to(query.device)
+    with torch.inference_mode(False):  # A later training step saves the table for its backward.
+        layer.cos_sin_cache = table.to(query.device)
+    return layer.cos_sin_cache
 
 
 def rotate_in_place(
     layer: Any, positions: Tensor, query: Tensor, key: Any, offsets: Any, sections: Sections | None
 ) -> tuple[Tensor, Any]:
-    settings = (layer.head_size, layer.is_neox_style, sections, True)
+    settings = (layer.head_size, layer.is_neox_style, sections)
     run(_describe, settings, (positions, query, key, table_of(layer, query), offsets))
     return query, key
 
@@ -48,15 +46,8 @@ def rotate_copies(
     layer: Any, positions: Tensor, query: Tensor, key: Any, offsets: Any, sections: Sections | None
 ) -> tuple[Tensor, Any]:
     """New, differentiable results."""
-    settings, table = (layer.head_size, layer.is_neox_style, sections, False), table_of(layer, query)
-    if not (torch.compiler.is_compiling() or needs_grad(query, key, table)):
-        outs = new_like(query), new_like(key)
-        run(_describe, settings, (positions, query, key, table, offsets, *outs))
-        return outs
-    # Autograd and compilers want the core to allocate. It shapes results like its inputs, which must then have heads.
-    call = _describe(settings, positions, query, key, table, offsets)
-    q, k = run(as_call, call.options, (call.q, call.k, call.cos, call.sin, call.positions, call.offsets))
-    return q.reshape(query.shape), None if key is None else k.reshape(key.shape)
+    settings = (layer.head_size, layer.is_neox_style, sections)
+    return run_on_copies(_describe, settings, (positions, query, key, table_of(layer, query), offsets))
 
 
 def _describe(
@@ -69,11 +60,4 @@ def _describe(
     q_out: Any = None,
     k_out: Any = None,
 ) -> Call:
-    head_size, is_neox, sections, inplace = settings
-    options = Options(
-        pairing=pairing(is_neox),
-        axes=sections and sections[0](sections[1]),
-        stepwise=same_dtype(query, table),
-        inplace=inplace,
-    )
-    return flat_call(Call(options, query, key, *unpack(table), positions, offsets, q_out=q_out, k_out=k_out), head_size)
+    return table_call(settings, positions, query, key, unpack(table), offsets, q_out, k_out)

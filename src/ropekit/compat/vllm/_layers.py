@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...core.validate import check_integer
 from ...rope import Rope
 from ...scaling import Linear, Ntk, Scaling, Yarn
+from .._shared import Sections
 from . import _forward
 
 _ROWS_A_STEP = 1 << 15  # bounds the float64 temporaries of a table with millions of rows
@@ -21,6 +23,7 @@ class RotaryEmbedding(nn.Module):
     """RoPE from a table. The buffer `cos_sin_cache`, `[rows, rotary_dim]`, is computed in float64 and cast to dtype."""
 
     cos_sin_cache: Tensor
+    mscale = 1.0  # what cos and sin were multiplied by
 
     def __init__(
         self,
@@ -33,6 +36,9 @@ class RotaryEmbedding(nn.Module):
         init_cache: bool = True,
     ) -> None:
         super().__init__()
+        check_integer("max_position_embeddings", max_position_embeddings)
+        if max_position_embeddings < 1:
+            raise ValueError(f"max_position_embeddings is {max_position_embeddings}, expected a positive number")
         self.head_size = head_size
         self.rotary_dim = rotary_dim
         self.max_position_embeddings = max_position_embeddings
@@ -68,16 +74,28 @@ class RotaryEmbedding(nn.Module):
         names = ("head_size", "rotary_dim", "max_position_embeddings", "base", "is_neox_style")
         return ", ".join(f"{name}={getattr(self, name)}" for name in names)
 
-    def _sections(self, positions: Tensor) -> _forward.Sections | None:
+    def _sections(self, positions: Tensor) -> Sections | None:
         return None
 
+    def _apply(self, fn: Any, recurse: bool = True) -> RotaryEmbedding:
+        """No checkpoint holds the table, so it keeps its values through `to("meta")` and `to_empty`."""
+        table = self._buffers.get("cos_sin_cache")
+        super()._apply(fn, recurse)
+        if table is not None and (moved := self.cos_sin_cache) is not table:
+            self.cos_sin_cache = table if moved.is_meta else moved.copy_(table)
+        return self
+
+    @torch.inference_mode(False)  # get_rope may hand this layer to a model that trains.
     def _build_table(self, *parts: tuple[Scaling | None, int]) -> None:
         """Each part is a scaling and a number of rows, which start again at position 0."""
-        table = torch.empty(sum(rows for _, rows in parts), self.rotary_dim, dtype=self.dtype)
+        device = "cpu" if torch.get_default_device().type == "meta" else None
+        table = torch.empty(sum(rows for _, rows in parts), self.rotary_dim, dtype=self.dtype, device=device)
         for (scaling, rows), part in zip(parts, table.split([rows for _, rows in parts]), strict=True):
             rope = Rope(self.head_size, self.base, rotary_dim=self.rotary_dim, scaling=scaling).for_length(rows)
-            for positions, step in zip(torch.arange(rows).split(_ROWS_A_STEP), part.split(_ROWS_A_STEP), strict=True):
+            steps = torch.arange(rows, device=device).split(_ROWS_A_STEP), part.split(_ROWS_A_STEP)
+            for positions, step in zip(*steps, strict=True):
                 torch.cat(rope.cos_sin(positions, self.dtype), -1, out=step)
+            self.mscale = rope.attention_factor
         self.register_buffer("cos_sin_cache", table, persistent=False)
 
 
@@ -187,7 +205,7 @@ class MRotaryEmbedding(RotaryEmbedding):
         if scaling_factor is not None:
             _build_yarn(self, scaling_factor, beta_fast, beta_slow, mscale, mscale_all_dim, attention_factor, truncate)
 
-    def _sections(self, positions: Tensor) -> _forward.Sections | None:
+    def _sections(self, positions: Tensor) -> Sections | None:
         return _forward.sections_of(self, positions)
 
 

@@ -120,7 +120,7 @@ def _describe(settings: Any, positions: Tensor, query: Tensor, key: Any, table: 
         k_start=start,
         pairing=pairing(is_neox),
         inverse=bool(inverse),
-        stepwise=same_dtype(query, table),
+        stepwise=same_dtype(query, cos, sin),
         inplace=True,
     )
     return flat_call(Call(options, query, key, cos, sin, positions, offsets), head_size)
@@ -154,7 +154,9 @@ def _describe_mla(
     if slots.shape[0] < q.shape[0]:  # The others pad a CUDA graph's batch.
         positions, q, k, v = [x[: slots.shape[0]] for x in (positions, q, k, v)]
     cos, sin = unpack(table)
-    options = Options(rotary_dim=table.shape[1], pairing=pairing(is_neox), stepwise=same_dtype(q, table), inplace=True)
+    options = Options(
+        rotary_dim=table.shape[1], pairing=pairing(is_neox), stepwise=same_dtype(q, cos, sin), inplace=True
+    )
     return Call(
         options,
         q,
