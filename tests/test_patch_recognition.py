@@ -349,3 +349,18 @@ def test_a_pickle_whose_model_code_has_changed_opens_unpatched(monkeypatch):
     monkeypatch.setattr(sys.modules[__name__], "turn", lambda q, k, cos, sin: (q, k))
     with pytest.warns(UserWarning, match="restored without ropekit"):
         assert type(pickle.loads(saved)) is Attention
+
+
+@pytest.mark.parametrize(
+    "change", [lambda m: setattr(m.k_norm, "tiny", 3.0), lambda m: setattr(m, "k_norm", nn.Identity())]
+)
+def test_norms_that_cannot_share_a_launch_are_not_reported_as_fused(change):
+    change(module := Attention())
+    report = ropekit.patch(module)
+    assert (report.patched, report.fused) == ([""], []) and "not normalised alike" in report.unfused[""]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_scripted_modules_and_ropekits_own_are_passed_over():
+    model = nn.ModuleList([torch.jit.script(nn.Linear(2, 2)), ropekit.Rope(4), Attention()])
+    assert ropekit.patch(model) == ropekit.PatchReport(patched=["2"], fused=["2"])

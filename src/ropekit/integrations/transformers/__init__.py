@@ -1,4 +1,7 @@
-"""`patch` and `unpatch`: give one model's attention modules a subclass whose forward rotates with ropekit."""
+"""`patch` and `unpatch`: give one model's attention modules a subclass whose forward rotates with ropekit.
+
+The modules beside this one are private.
+"""
 
 from __future__ import annotations
 
@@ -76,6 +79,8 @@ def unpatch(model: nn.Module) -> None:
 
 def _patch_module(name: str, module: nn.Module, fuse_norm: bool, report: PatchReport) -> None:
     cls: Any = type(module)
+    if not hasattr(cls, "forward") or cls.__module__.startswith("ropekit."):  # TorchScript has no Python to copy.
+        return
     try:
         rotations = _rotations(cls)
         if not rotations:
@@ -133,14 +138,19 @@ def _norm_forms(module: nn.Module, rotations: rewrite.Rotations) -> tuple[tuple[
     children = {name: child for name, child in children.items() if "norm" in (name + type(child).__name__).lower()}
     if not children:
         return ()
+    feeding = rewrite.feeding_modules(inspect.unwrap(type(module).forward).__code__, rotations)
     forms = []
-    for name in sorted(rewrite.feeding_modules(inspect.unwrap(type(module).forward).__code__, rotations) & {*children}):
+    for name in sorted(feeding & {*children}):
         try:
             forms.append((name, norms.recognise(children[name])))
         except Unrecognised as reason:
             raise Unrecognised(f"{name} {reason}") from None
     if not forms:
         raise Unrecognised("no norm's result goes straight into the rotation")
+    kinds = {form.settings(children[name]) for name, form in forms}
+    has_identity = any(isinstance(getattr(module, name, None), nn.Identity) for name in feeding)
+    if (len(kinds) > 1 or has_identity) and all(tensors == 2 for _, tensors in rotations):
+        raise Unrecognised("q and k are rotated together, but are not normalised alike")
     return tuple(forms)
 
 

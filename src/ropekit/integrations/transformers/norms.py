@@ -28,13 +28,17 @@ class NormForm:
     weight_offset: float
     promotes: bool  # whether a wider weight widens the result
 
+    def settings(self, norm: Any) -> tuple[float, float, bool]:
+        """What two norms must share to run in one launch."""
+        return getattr(norm, self.eps_attribute), self.weight_offset, self.promotes
+
     def defer(self, norm: Any, x: Tensor) -> Any:
         """Stands for `norm(x)` in a patched forward."""
         if type(norm) is self.cls and not _is_intercepted(norm):
             weight = norm._parameters.get("weight")  # norm.weight is ten times as slow.
             if weight is None and self.weighted:
                 weight = norm.weight
-            return Deferred(norm, x, weight, (getattr(norm, self.eps_attribute), self.weight_offset, self.promotes))
+            return Deferred(norm, x, weight, self.settings(norm))
         if not is_dynamo_compiling():
             warn_slow(f"a {self.cls.__name__} {INTERCEPTED}, so it runs apart from the rotation")
         return norm(x)
