@@ -29,7 +29,7 @@ pytestmark = pytest.mark.filterwarnings(
 )
 
 TEXT_TYPES = probe.text_model_types()
-WRAPPERS = [name for name, kind in model_types().items() if kind.text]
+WRAPPERS = [name for name, kind in model_types().items() if kind.text and name in transformers.CONFIG_MAPPING]
 # What from_config refuses to guess; tests/test_config.py checks the refusals.
 OVERRIDES = {"hunyuan_vl_text": {"axes": None}, "mistral_large4_text": {"inv_freq": None}}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512}
