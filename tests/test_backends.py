@@ -10,6 +10,7 @@ from cases import check_call, random_call
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+import ropekit
 from ropekit.core import dispatch
 
 SEEDS = st.integers(0, 2**32)  # Drawing each choice from Hypothesis would favour the simplest calls.
@@ -45,3 +46,15 @@ def test_thousands_of_random_calls_on_the_gpu(batch):
             check_call(random_call(random.Random(seed), torch.device("cuda"), backward=seed % 8 == 0))
         except Exception as error:
             raise AssertionError(f"seed {seed}: {error}") from error
+
+
+def test_the_norms_backward_without_weights_has_more_blocks_for_more_tokens(monkeypatch):
+    launch, blocks = pytest.importorskip("ropekit.backends.triton.launch"), []
+    if torch.cuda.is_available():
+        pytest.skip("counts the interpreter's blocks")
+    monkeypatch.setattr(launch, "_interpreted", lambda program, count, *_: blocks.append(count) or bool)
+    for tokens in (16, 1600):
+        q = torch.ones(tokens, 8, 128, requires_grad=True)
+        with ropekit.use_backend("triton"):
+            ropekit.Rope(128)(q, None, torch.arange(tokens), norm=ropekit.QKNorm(None, None))[0].backward(q.detach())
+    assert blocks[3] == 100 * blocks[1]

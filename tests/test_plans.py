@@ -56,3 +56,27 @@ def test_the_cache_holds_no_tensor(device):
     del tensors
     gc.collect()
     assert not any(reference() is not None for reference in alive)
+
+
+@pytest.mark.parametrize("form", ["dense", "sliced", "expanded", "transposed"])
+def test_one_plan_serves_every_length_of_several_position_axes(device, plans, form):
+    rope, (cos, sin) = Rope(8, axes=(0, 1, 2, 1)), randn(device, 2, 40, 4)
+    for tokens in (3, 2, 1, 7):
+        q, buffer = randn(device, 1, tokens, 2, 8), torch.randint(40, (3, 1, 9), device=device)[..., :tokens]
+        positions = {
+            "dense": buffer.contiguous(),
+            "sliced": buffer,
+            "expanded": buffer[:1].expand(3, 1, -1),
+            "transposed": buffer.transpose(0, 2).contiguous().transpose(0, 2),
+        }[form]
+        rows = eager.mrope_rows(torch.cat([cos, sin], -1), positions, rope.axes)
+        expected = eager.rotate_once(q, *rows.chunk(2, -1))
+        assert_same(rotate(q, None, cos, sin, positions, axes=rope.axes, inplace=True)[0], expected)
+    assert plans() == 1
+
+
+def test_positions_that_grow_into_the_output_are_refused():
+    memory, rope = torch.zeros(64), Rope(4, axes=(0, 1))
+    rope(memory[8:16].view(2, 1, 4), None, memory[:4].view(2, 2), inplace=True)
+    with pytest.raises(ValueError, match="positions and q overlap"):
+        rope(memory[8:28].view(5, 1, 4), None, memory[:10].view(2, 5), inplace=True)

@@ -57,6 +57,7 @@ def test_it_has_no_state_and_cannot_be_changed():
     ("arguments", "message"),
     [
         ({"base": 0}, "base is 0"),
+        ({"axes": [True] * 4}, "axes must hold non-negative ints"),
         ({"rotary_dim": 10}, "must select"),
         ({"scaling": {"type": "linear"}}, "scaling must be a value from ropekit.scaling"),
         ({"inv_freq": [1.0]}, "one value for each pair"),
@@ -72,3 +73,37 @@ def test_importing_loads_no_optional_package():
     script = "import sys, torch; before = set(sys.modules); import ropekit; print(*set(sys.modules) - before)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert "ropekit" in loaded and not {"triton", "numba", "matplotlib", "transformers"} & set(loaded)
+
+
+def test_for_length_inside_compiled_code_breaks_the_graph_and_says_why():
+    def step(q):
+        return rope.for_length(len(q))(q, None, torch.arange(len(q)))[0]
+
+    rope, compiled = Rope(8, scaling=scaling.DynamicNTK(2.0, 4)), torch.compile(step, backend="eager")
+    for tokens in (7, 9, 11):
+        q = torch.randn(tokens, 1, 8)
+        assert_same(compiled(q), step(q))
+    torch.compiler.reset()
+    with pytest.raises(RuntimeError, match="call it outside compiled code"):
+        torch.compile(step, backend="eager", fullgraph=True)(q)
+
+
+def test_a_first_call_after_the_main_thread_has_ended():
+    script = """
+import threading, torch, ropekit
+def work():
+    threading.main_thread().join()
+    print(ropekit.Rope(2).cos_sin(torch.zeros(1))[0].item())
+threading.Thread(target=work).start()
+"""
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "1.0\n"
+
+
+@pytest.mark.filterwarnings("ignore:ropekit runs in plain PyTorch")
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (1, 2, 0, 3)])
+def test_a_transform_changes_no_stride(order):
+    def call(q):
+        return Rope(8)(q, None, torch.arange(q.shape[2]), head_axis=1)[0]
+
+    q = torch.randn(2, 3, 5, 8).permute(order)
+    assert torch.func.vjp(call, q)[0].stride() == call(q).stride()

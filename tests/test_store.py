@@ -70,3 +70,10 @@ def test_writes_bump_versions(device):
         Rope(16)(q, k, slots, store=Store(k_cache=k_cache, v_cache=v_cache, v=v, slots=slots), inplace=True)
         bumped = [t._version > old for t, old in zip((q, k, v, k_cache, v_cache), before, strict=True)]
         assert bumped == [True, True, False, True, True]
+
+
+def test_a_v_without_values(device):
+    q, k, v, positions, slots = inputs(device, [0, 1, 2])
+    cache = torch.zeros_like(k)
+    store = Store(k_cache=cache, v_cache=randn(device, 3, 2, 0), v=v[..., :0], slots=slots)
+    assert_same(Rope(16)(q, k, positions, store=store)[1], cache)

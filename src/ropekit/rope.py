@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 import torch
@@ -55,7 +56,7 @@ class Rope(nn.Module):
         if axes is not None:
             axes = as_axes(axes)
             validate.check_axes(axes, rotary_dim // 2)
-        if not isinstance(base, (int, float)) or not 0 < base < math.inf:
+        if not isinstance(base, (int, float, Real)) or not 0 < float(base) < math.inf:
             raise ValueError(f"base is {base!r}, expected a positive number")
         if scaling is not None and not isinstance(scaling, Scaling):
             raise TypeError(f"scaling must be a value from ropekit.scaling or None, got {scaling!r}")
@@ -92,6 +93,12 @@ class Rope(nn.Module):
         scaling = self._arguments["scaling"]
         if scaling is None or not scaling._needs_length:
             return self
+        if torch.compiler.is_dynamo_compiling():
+            torch._dynamo.graph_break(msg="Rope.for_length computes new frequencies: call it outside compiled code")
+            return torch.compiler.disable(self._at_length)(seq_len)
+        return self._at_length(seq_len)
+
+    def _at_length(self, seq_len: int) -> Rope:
         rope = Rope(**self._arguments)
         rope._resolve(seq_len)
         return rope

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from numbers import Real
 from typing import Any
 
 from torch import Tensor
@@ -137,7 +138,7 @@ def _describe(settings: Any, q: Tensor, k: Any, cos: Any, sin: Any, positions: A
 
     eps, weight_offset, names = None, 0.0, []
     if norm_settings is not None:
-        if not all(isinstance(value, (int, float)) for value in norm_settings):
+        if not all(isinstance(value, (int, float, Real)) for value in norm_settings):
             raise TypeError(f"norm's eps and weight_offset must be numbers, got {norm_settings}")
         eps, weight_offset = float(norm_settings[0]), float(norm_settings[1])
         names += ["q_weight", "k_weight"]

@@ -46,9 +46,8 @@ def cos_sin(frequencies: str, positions: Tensor, axes: tuple[int, ...] | None, d
     device = torch.device("cpu") if positions.device.type == "mps" else positions.device  # MPS has no float64
     inv_freq, factor = frequencies_on(frequencies, device)
     angles = _per_pair(positions.to(device).double(), axes) * inv_freq
-    return (angles.cos() * factor).to(dtype).to(positions.device), (angles.sin() * factor).to(dtype).to(
-        positions.device
-    )
+    cos, sin = (angles.cos() * factor).to(dtype), (angles.sin() * factor).to(dtype)
+    return cos.to(positions.device), sin.to(positions.device)
 
 
 def norm_backward(call: Call) -> tuple[Tensor, Tensor | None, Tensor, Tensor | None]:

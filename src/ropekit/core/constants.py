@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from concurrent.futures import ThreadPoolExecutor
+import threading
+from concurrent.futures import Future
 
 import torch
 from torch import Tensor
@@ -16,10 +17,26 @@ _uploaded: dict[tuple[tuple[float, ...], torch.dtype, torch.device], Tensor] = {
 def constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
     key = (values, dtype, device)
     if key not in _uploaded:
-        # A new thread is outside the caller's modes (fake, inference) and the memory pool of a graph's warm-up.
-        with ThreadPoolExecutor(1) as thread:
-            _uploaded.setdefault(key, thread.submit(torch.tensor, values, dtype=dtype, device=device).result())
+        _uploaded.setdefault(key, _upload(*key))
     return _uploaded[key]
+
+
+def _upload(values: tuple[float, ...], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """On a new thread, which is outside the caller's modes (fake, inference) and a graph warm-up's memory pool."""
+    result: Future[Tensor] = Future()
+
+    def upload() -> None:
+        try:
+            result.set_result(torch.tensor(values, dtype=dtype, device=device))
+        except BaseException as error:
+            result.set_exception(error)
+
+    try:
+        threading.Thread(target=upload).start()  # An executor would refuse once the main thread has ended.
+    except RuntimeError:  # So do some Python releases.
+        with torch.inference_mode(False), torch.utils._python_dispatch._disable_current_modes():
+            upload()
+    return result.result()
 
 
 def _frequencies(packed: str, device: str) -> Tensor:

@@ -38,6 +38,7 @@ class Layout(NamedTuple):
     pairs: int
     token_shape: tuple[int, ...]  # at least one axis; axes that every operand walks evenly are merged
     views: dict[str, View]  # by Call's names. In place, q_out and k_out repeat q and k.
+    stacked_axes: bool = False  # whether the stride between position axes is each call's number of tokens
 
 
 # Runs the call. A true result means that an index was out of range and nothing was written.

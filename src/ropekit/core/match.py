@@ -13,12 +13,13 @@ Site = tuple[Any, ...]
 
 
 def matcher(
-    tensors: Sequence[Any], token_dims: dict[int, int], tokens: int, device: torch.device
+    tensors: Sequence[Any], token_dims: dict[int, int], dense: int | None, tokens: int, device: torch.device
 ) -> Callable[..., Any]:
     """A function that gives the `Site` of tensors like these, and None for any others.
 
-    The tensors whose index is in `token_dims` may differ in that axis, all by the same size. The function is written
-    out as source, since loops over the tensors would double a call's time in Python. For q, k, None and positions:
+    The tensors whose index is in `token_dims` may differ in that axis, all by the same size. The one at index
+    `dense` stays contiguous, and the others keep their strides. The function is written out as source, since loops over
+    the tensors would double a call's time in Python. For q, k, None and positions:
 
         def match(t0, t1, t2, t3):
             if t2 is None and alike(t0, t1, t3) and (n := t0.numel() // 4096) >= 0 and t1.numel() == n * 1024 and ...:
@@ -33,6 +34,8 @@ def matcher(
             conditions.append(f"t{index} is t{first_seen[id(tensor)]}")
     distinct = list(first_seen.values())
     conditions.append(f"alike({', '.join(f't{index}' for index in distinct)})")
+    if dense is not None:
+        conditions.append(f"t{dense}.is_contiguous()")
     for order, index in enumerate(token_dims):
         size, each = f"t{index}.numel()", tensors[index].numel() // tokens
         conditions.append(f"{size} == n * {each}" if order else f"(n := {size} // {each}) >= 0")
@@ -44,19 +47,23 @@ def match({", ".join(f"t{index}" for index in range(len(tensors)))}):
         return {", ".join(site)}
 """
     names: dict[str, Any] = {
-        "alike": _guard([tensors[index] for index in distinct], [token_dims.get(index) for index in distinct]),
+        "alike": _guard({index: tensors[index] for index in distinct}, token_dims, dense),
         "stream": getattr(torch._C, "_cuda_getCurrentRawStream", None),
     }
     exec(source, names)
     return names["match"]
 
 
-def _guard(tensors: Sequence[Any], free_dims: Sequence[int | None]) -> Callable[..., bool]:
+def _guard(tensors: dict[int, Any], token_dims: dict[int, int], dense: int | None) -> Callable[..., bool]:
     """One C++ call that compares type, dtype, device, sizes, strides, requires_grad and active modes."""
     sizes, strides = [], []
-    for tensor, free in zip(tensors, free_dims, strict=True):
+    for index, tensor in tensors.items():
+        free = token_dims.get(index)
         sizes.append([None if dim == free else size for dim, size in enumerate(tensor.shape)])
         # A batch of one has a stride that grows with the sequence, and is never used.
         axes = zip(tensor.shape, tensor.stride(), strict=True)
-        strides.append([None if size == 1 and free is not None else stride for size, stride in axes])
-    return TensorGuards(*tensors, dynamic_dims_sizes=sizes, dynamic_dims_strides=strides).check  # type: ignore[arg-type]
+        strides.append(
+            [None if index == dense or (size == 1 and free is not None) else stride for size, stride in axes]
+        )
+    dims: dict[str, Any] = {"dynamic_dims_sizes": sizes, "dynamic_dims_strides": strides}
+    return TensorGuards(*tensors.values(), **dims).check

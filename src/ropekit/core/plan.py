@@ -68,10 +68,12 @@ class Plan:
         self.layout = layout_of(call, device)
         self.tokens = math.prod(self.layout.token_shape)
         varying = _varying_dims(call, sources, owner)
-        self.operands = [_operand(call, name, index, name in varying) for name, index in owner.items()]
+        stacked = "positions" in varying and _has_stacked_axes(call, sources, owner)
+        self.layout = self.layout._replace(stacked_axes=stacked)
+        self.operands = [_operand(call, name, index, name in varying, stacked) for name, index in owner.items()]
         theirs = {name: places[index] for name, index in owner.items() if index < len(given)}
         free = {theirs[name]: dim for name, dim in varying.items() if name in theirs}
-        self.match = matcher(tensors, free, self.tokens, device)
+        self.match = matcher(tensors, free, theirs["positions"] if stacked else None, self.tokens, device)
         written = sorted({theirs[name] for name in WRITTEN if name in theirs})
         self.written = _picker(written) if written else None
         self.watched = [
@@ -145,8 +147,20 @@ def _long_token_dims(call: Call, name: str) -> list[int]:
     return [dim for dim in token_dims(call, name) if getattr(call, name).shape[dim] != 1]
 
 
-def _operand(call: Call, name: str, source: int, varies: bool) -> Operand:
+def _has_stacked_axes(call: Call, sources: list[Tensor], owner: dict[str, int]) -> bool:
+    """Whether positions are a whole, dense [n_axes, tokens], as M-RoPE models make them anew for each step."""
+    view, source = call.positions, sources[owner["positions"]]
+    whole = view.numel() == source.numel() and list(owner.values()).count(owner["positions"]) == 1
+    same_order = [size for size in view.shape if size != 1] == [size for size in source.shape if size != 1]
+    dense = view.is_contiguous() and source.is_contiguous()
+    return call.options.axes is not None and len(view) > 1 and whole and same_order and dense
+
+
+def _operand(call: Call, name: str, source: int, varies: bool, stacked: bool) -> Operand:
     view, token_stride = getattr(call, name), 0
+    if stacked and name == "positions":
+        view = view.view(-1, len(view))  # the same bytes, as a run that grows by one value an axis with each token
+        return Operand(name, source, 0, Footprint.of(view[0]), view[0].nbytes, view[0].nbytes)
     if varies:
         (dim,) = _long_token_dims(call, name)
         view, token_stride = view.select(dim, 0), view.stride(dim) * view.itemsize
@@ -169,7 +183,8 @@ def _varying_dims(call: Call, sources: list[Tensor], owner: dict[str, int]) -> d
             size, stride = view.shape[dim], view.stride(dim) * view.itemsize
             axes = [(n, step * source.itemsize) for n, step in zip(source.shape, source.stride(), strict=True)]
             steps = [step for n, step in axes if n != 1]
-            if (size, stride) not in axes or 0 in steps or len(set(steps)) < len(steps):
+            repeats = stride == 0 if name == "positions" else 0 in steps  # Axes may share one row of positions.
+            if (size, stride) not in axes or repeats or len(set(steps)) < len(steps):
                 return {}
             if name in WRITTEN and Footprint.of(view.select(dim, 0)).extent() > stride:
                 return {}  # More tokens would run into the next head, or change a new output's strides.

@@ -13,7 +13,7 @@ from .. import backends
 from ..backends import reference
 from . import operators
 from .call import DIFFERENTIATED, Call, Outputs
-from .validate import validate
+from .validate import check_indices, validate
 
 
 def is_plain(call: Call) -> bool:
@@ -42,7 +42,9 @@ def is_transformed(call: Call) -> bool:
 
 
 def indirect(call: Call) -> Outputs:
-    if not is_dynamo_compiling() and not all(isinstance(tensor, Tensor) for tensor in call.tensors().values()):
+    if not is_dynamo_compiling() and not all(
+        isinstance(t, Tensor) and not t.is_nested for t in call.tensors().values()
+    ):
         validate(call)
     if _is_sharded(call):
         from . import sharding
@@ -89,10 +91,21 @@ def _composite(call: Call) -> Outputs:
         backends.warn_slow("vmap, torch.func, forward-mode AD and jit.trace cannot see into a kernel")
     validate(call)
     if not call.writes():
-        return reference.forward(call)
+        q, k = reference.forward(call)
+        return (q, k) if is_dynamo_compiling() else (_laid_out_like(q, call.q), _laid_out_like(k, call.k))
+    if call.q.is_cpu and not torch._C._are_functorch_transforms_active() and not is_dynamo_compiling():
+        check_indices(call)
     complete = call.with_outputs()
     reference.run(complete)
     return _new_outputs(call, complete)
+
+
+def _laid_out_like(result: Tensor | None, x: Tensor) -> Tensor | None:
+    """As a kernel's result would be. `empty_like(x).copy_` would fail where only the result is batched."""
+    if result is None:
+        return None
+    order = sorted(range(x.dim()), key=x.stride().__getitem__, reverse=True)
+    return result.permute(order).contiguous().movedim(list(range(x.dim())), order)
 
 
 def _new_outputs(call: Call, complete: Call) -> Outputs:

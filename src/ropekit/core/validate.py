@@ -81,7 +81,7 @@ def check_span(head_dim: int, rotary_start: int, rotary_dim: int | None) -> None
 def check_axes(axes: Sequence[int], pairs: int) -> None:
     if len(axes) != pairs:
         raise ValueError(f"axes has {len(axes)} entries, expected one for each of the {pairs} pairs")
-    if not all(isinstance(axis, int) and axis >= 0 for axis in axes):
+    if not all(type(axis) is int and axis >= 0 for axis in axes):
         raise ValueError(f"axes must hold non-negative ints, got {axes}")
 
 
@@ -95,7 +95,7 @@ def check_position_axes(positions: Tensor, axes: Sequence[int]) -> None:
 
 def _check_shape(name: str, tensor: Tensor, *allowed: Sequence[int]) -> None:
     if not any(len(shape) == tensor.dim() and tuple(tensor.shape) == tuple(shape) for shape in allowed):
-        expected = " or ".join(str(list(shape)) for shape in allowed)
+        expected = " or ".join(dict.fromkeys(str(list(shape)) for shape in allowed))
         raise ValueError(f"{name} has shape {list(tensor.shape)}, expected {expected}")
 
 

@@ -117,7 +117,9 @@ class Value:
     def call(self, intrinsic: str, *others: Value | float) -> Value:
         """One of LLVM's elementwise functions."""
         own = _type(self.kind, self.lanes)
-        name = f"@llvm.{intrinsic}.{f'v{self.lanes}' * (self.lanes > 1)}{'f' if self.is_float else 'i'}{BITS[self.kind]}"
+        name = (
+            f"@llvm.{intrinsic}.{f'v{self.lanes}' * (self.lanes > 1)}{'f' if self.is_float else 'i'}{BITS[self.kind]}"
+        )
         self.f.declarations.add(f"declare {own} {name}({', '.join([own] * (1 + len(others)))})")
         arguments = ", ".join([str(self.like(argument)) for argument in (self, *others)])
         return self.f.value(self.kind, self.lanes, f"call {own} {name}({arguments})")

@@ -36,6 +36,7 @@ class Variant(NamedTuple):
     transpose: bool
     stepwise: bool
     inplace: bool
+    stacked_axes: bool
 
 
 def split(layout: Layout, pool_address: int, grain: int) -> tuple[Variant, bytes]:
@@ -71,6 +72,7 @@ def split(layout: Layout, pool_address: int, grain: int) -> tuple[Variant, bytes
         transpose=options.transpose,
         stepwise=options.stepwise,
         inplace=options.inplace,
+        stacked_axes=layout.stacked_axes,
     )
     form = f"{sum(map(len, integers.values()))}q{sum(map(len, floats.values()))}d"
     return variant, struct.pack(form, *itertools.chain(*integers.values(), *floats.values()))
@@ -136,6 +138,8 @@ class Token:
         for axis, index in enumerate(indices):
             offset += index * args.get(f"{name}.strides", axis)
         pointer = args.get(name, kind="ptr").at(offset, formats.storage_kind(operand.dtype))
+        if name == "positions" and args.variant.stacked_axes:
+            return Row.at(pointer, operand.dtype, args.get("tokens"))
         strided = not operand.dense and args.sizes[f"{name}.strides"] > 0
         return Row.at(pointer, operand.dtype, args.get(f"{name}.strides", -1) if strided else None)
 

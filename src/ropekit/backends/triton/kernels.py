@@ -95,7 +95,7 @@ def _forward(
         if out is not None:
             store_heads(at_head(out, index, own), out.strides[1], live, parts, S.writes_adjacent, H, S)
         if heads.cache is not None:
-            _store_cache(heads, [narrow(part, DTYPE, S) for part in parts], slot, tokens.capacity, own, H, S)
+            _store_cache(heads, [narrow(part, DTYPE, S) for part in parts], slot, tokens, own, H, S)
 
 
 @triton.jit
@@ -238,19 +238,20 @@ def _store_cache(
     heads: Heads,
     parts: tl.tuple,
     slot: tl.tensor,
-    capacity: tl.tensor,
+    tokens: Tokens,
     head: tl.tensor,
     H: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
     cache, slot = heads.cache, slot.to(tl.uint64)
-    if H.page_size:
-        place = (slot // H.page_size).to(tl.int64) * cache.strides[0]
-        place += (slot % H.page_size).to(tl.int64) * cache.strides[1]
+    if H.paged:
+        page_size = tl.cast(tokens.page_size, tl.uint64)
+        place = (slot // page_size).to(tl.int64) * cache.strides[0]
+        place += (slot % page_size).to(tl.int64) * cache.strides[1]
     else:
         place = slot.to(tl.int64) * cache.strides[1]
     if H.fp8_mantissa:
         scale = widen(tl.load(heads.scale.pointer + head * heads.scale.strides[0]), S)
         parts = [to_fp8(divide_for_fp8(widen(part, S), scale, S), H.fp8_mantissa, S) for part in parts]
     row = cache.pointer + place + head * cache.strides[2]
-    store_heads(row, cache.strides[3], slot < capacity.to(tl.uint64), parts, S.writes_adjacent, H, S)
+    store_heads(row, cache.strides[3], slot < tokens.capacity.to(tl.uint64), parts, S.writes_adjacent, H, S)

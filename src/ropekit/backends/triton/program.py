@@ -102,11 +102,14 @@ def build(layout: Layout, misaligned: Mapping[str, int], tile: Tile, target: GPU
             Heads(operand(name), *[operand(f"{name}_{part}") for part in Heads._fields[1:]]) if name in views else None
         )
 
+    positions = operand("positions")
+    if positions and layout.stacked_axes:
+        positions = positions._replace(strides=(Parameter("tokens"),))
     angles = Angles(
         cos=operand("cos"),
         sin=operand("sin"),
         rows=Parameter(views["cos"].shape[0]) if "cos" in views and "positions" in views else None,
-        positions=operand("positions"),
+        positions=positions,
         offsets=operand("offsets"),
         inv_freq=Operand(address("frequencies"), (), (1,)) if "frequencies" in constants else operand("inv_freq"),
         turns=address("turns"),
@@ -114,16 +117,23 @@ def build(layout: Layout, misaligned: Mapping[str, int], tile: Tile, target: GPU
     )
     backward = "q_grad" in views
     sums = views.get("q_sums") or views.get("k_sums")
-    chunks = 0 if not backward else sums.shape[0] if sums else math.prod(layout.token_shape) // 64 + 1
+    chunks = sums.shape[0] if sums else 0
+    page_size = max([views[name].shape[1] for name in ("k_cache", "v_cache") if _is_paged(views.get(name))], default=1)
     tokens = Tokens(
         total=Parameter("tokens"),
         inner_sizes=tuple([Parameter(size) for size in layout.token_shape[1:]]),
         slots=operand("slots"),
         capacity=Parameter(math.prod(views["k_cache"].shape[:2])) if "k_cache" in views else None,
-        chunks=Parameter(chunks) if backward else None,
+        # A cache for each request has a page size for each length, so only powers of two are compiled in.
+        page_size=page_size if page_size == triton.next_power_of_2(page_size) else Parameter(page_size),
+        chunks=Parameter(chunks or "tokens") if backward else None,
     )
     arguments = (heads("q"), heads("k"), heads("v"), angles, tokens, _spec(layout, misaligned, tile, target))
     return Program(kernels.norm_backward_kernel if backward else kernels.rotate_kernel, arguments, tile.warps, chunks)
+
+
+def _is_paged(cache: View | None) -> bool:
+    return cache is not None and cache.shape[0] > 1
 
 
 def _is_double(layout: Layout) -> bool:
@@ -184,7 +194,7 @@ def _heads_specs(layout: Layout, tile: Tile, threads: int) -> tuple[int, dict[st
             moves_rest=moves_rest(layout, name),
             inplace=options.inplace and name != "v" and f"{name}_out" in views,
             fp8_mantissa=FP8_MANTISSAS.get(cache.dtype, 0) if cache else 0,
-            page_size=cache.shape[1] if cache and cache.shape[0] > 1 else 0,
+            paged=_is_paged(cache),
             fence=name != "v" and (shared or options.out_pairing not in (None, options.pairing)),
         )
     return group, specs

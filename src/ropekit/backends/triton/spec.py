@@ -23,7 +23,7 @@ class HeadsSpec:
     moves_rest: bool  # whether the values that do not rotate are read at all
     inplace: bool
     fp8_mantissa: int  # bits, of an FP8 cache; else 0
-    page_size: int  # 0 if slots are evenly spaced
+    paged: bool  # whether the cache's slots are unevenly spaced
     fence: bool  # whether one thread may write what another has yet to read
 
 
@@ -97,4 +97,5 @@ class Tokens(NamedTuple):
     inner_sizes: Any  # of every token axis but the first
     slots: Any
     capacity: Any  # of the caches
-    chunks: Any  # of the weights' gradients
+    page_size: Any
+    chunks: Any  # of the weights' gradients; without those, enough for one group of tokens each

@@ -73,4 +73,4 @@ def widths_read(layout: Layout) -> dict[str, int]:
         return {"q": 2 * layout.pairs}
     dims = {name: layout.views[name].shape[1] for name in "qkv" if name in layout.views}
     rotated = max(dims[name] if moves_rest(layout, name) else 2 * layout.pairs for name in dims if name != "v")
-    return {name: dim if name == "v" else rotated for name, dim in dims.items()}
+    return {name: dim if name == "v" else rotated for name, dim in dims.items() if dim}
