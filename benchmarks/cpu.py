@@ -24,7 +24,7 @@ import ropekit
 
 Q_HEADS, K_HEADS, HEAD_DIM = 32, 8, 128
 TOKENS = (1, 128, 4096)
-SCALING_TOKENS = (8192, 81920)
+SCALING_TOKENS = (20480, 204800)
 TURN_SECONDS, BATCH_SECONDS = 0.1, 0.0005  # A turn outlasts the spinning of the previous contender's threads.
 RESULTS = Path(__file__).parent / "results" / "cpu.json"
 ROPE = ropekit.Rope(HEAD_DIM, base=500_000)

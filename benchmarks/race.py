@@ -89,6 +89,8 @@ def main() -> None:
         items += [("rope", shape, SHAPE_TOKENS) for shape in (*FITTED[1:], *HELD_OUT)]
     compile_in_parallel(warm_up, items)
     libraries()
+    for _ in range(3):  # A process's first few timings come out a tenth faster, which would favour whoever is first.
+        race("rope", USUAL, 1)
     print(f"{'µs':72}", *[f"{name:>8}" for name in ("limit", "Rope", "rotate", "rival")], "left out")
     rows = []
     for job, shape, lengths in items:

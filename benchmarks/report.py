@@ -73,7 +73,8 @@ def fused() -> str:
         lines += [["", name, *[us(row["us"][name]) for row in rows]] for name in rows[0]["us"] if name not in VERBS]
     last = raced("mrope")[-1]
     shares = " and ".join(f"{last['limit'] / last['us'][verb]:.0%} (`{verb}`)" for verb in VERBS)
-    return f"{table(['µs at tokens', '', *TOKENS], lines)}\n\nAt {last['tokens']} tokens, M-RoPE has {shares} of the limit's speed."
+    note = f"At {last['tokens']} tokens, M-RoPE has {shares} of the limit's speed."
+    return f"{table(['µs at tokens', '', *TOKENS], lines)}\n\n{note}"
 
 
 def shapes() -> str:
@@ -89,7 +90,7 @@ def shapes() -> str:
 def losses() -> str:
     lost = [(row, verb) for row in RACE for verb in VERBS if rival(row)[0] < row["us"][verb]]
     lines = [
-        [r["shape"], r["tokens"], f"`{verb}`", f"{r['us'][verb] / rival(r)[0] - 1:.1%}", rival(r)[1]]
+        [r["shape"], r["tokens"], f"`{verb}`", f"{r['us'][verb] / rival(r)[0] - 1:.2%}", rival(r)[1]]
         for r, verb in lost
     ]
     counts = " and ".join(f"`{verb}` in {sum(name == verb for _, name in lost)}" for verb in VERBS)
@@ -113,7 +114,8 @@ def host() -> str:
     times, (first,), (kernels,) = overheads("host")[0]["us"], overheads("first call"), overheads("kernels")
     lines = [[name, us(time), f"{time / times['vLLM']:.2f}"] for name, time in times.items()]
     return (
-        f"{table(['Call', 'µs', 'Time over vLLM'], lines)}\n\nA process's first call takes {first['seconds']['cold']} s, "
+        f"{table(['Call', 'µs', 'Time / vLLM'], lines)}\n\n"
+        f"A process's first call takes {first['seconds']['cold']} s, "
         f"or {first['seconds']['cached']} s with its kernels on disk; both include importing Triton. "
         f"All lengths from 1 to {kernels['lengths']} tokens compile {kernels['compiled']} kernels for a `Rope`."
     )
@@ -166,10 +168,11 @@ def cpu() -> str:
     versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items())
     return (
         f"{found['processor']} with {found['vectors']}, {found['threads']} threads; {versions}.\n\n"
-        f"{table(['µs at dtype, tokens', *header], lines)}\n\n{many} tokens take {growth} as {few}, and the calls allocate "
+        f"{table(['µs at dtype, tokens', *header], lines)}\n\n"
+        f"Against {few} tokens, {many} take {growth}, and allocate "
         f"{sum(row['bytes_allocated'] for row in found['scaling'])} bytes. A process's first call takes "
         f"{first['cold']['first_call']:.1f} s, most of it to import Numba. A further kernel compiles in "
-        f"{first['cold']['further_variant']:.2f} s, or loads from disk in {first['cached']['further_variant']:.2f} s."
+        f"{first['cold']['further_variant'] * 1e3:.0f} ms, or loads from disk in {first['cached']['further_variant'] * 1e3:.0f} ms."
     )
 
 
