@@ -172,7 +172,8 @@ def cpu() -> str:
         f"Against {few} tokens, {many} take {growth}, and allocate "
         f"{sum(row['bytes_allocated'] for row in found['scaling'])} bytes. A process's first call takes "
         f"{first['cold']['first_call']:.1f} s, most of it to import Numba. A further kernel compiles in "
-        f"{first['cold']['further_variant'] * 1e3:.0f} ms, or loads from disk in {first['cached']['further_variant'] * 1e3:.0f} ms."
+        f"{first['cold']['further_variant'] * 1e3:.0f} ms, "
+        f"or loads from disk in {first['cached']['further_variant'] * 1e3:.0f} ms."
     )
 
 
