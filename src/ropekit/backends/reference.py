@@ -38,7 +38,8 @@ def forward(call: Call) -> Outputs:
             x = torch.cat([call.q, call.k], -1)
             y = _rotated(call._replace(options=call.options._replace(pairing="half", rotary_dim=None), q=x))
             return _split(y, "half")
-        return _rotated(call), None if call.k is None else _rotated(call.k_alone())
+        coefficients = _coefficients(call)
+        return _rotated(call, coefficients), None if call.k is None else _rotated(call.k_alone(), coefficients)
 
 
 def cos_sin(frequencies: str, positions: Tensor, axes: tuple[int, ...] | None, dtype: torch.dtype) -> Pair:
@@ -174,14 +175,18 @@ def _span(call: Call, x: Tensor) -> Tensor:
     return x.narrow(-1, call.options.q_start, 2 * call.pairs())
 
 
-def _rotated(call: Call) -> Tensor:
+def _rotated(call: Call, coefficients: tuple[Pair, Pair] | None = None) -> Tensor:
     options, x = call.options, _normed(call)
     source, destination = _pairings(options)
-    (cos1, cos2), (sin1, sin2) = _coefficients(call)
+    (cos1, cos2), (sin1, sin2) = coefficients or _coefficients(call)
     x1, x2 = _split(_span(call, x).to(cos1.dtype), source)
     y = _join(x1 * cos1 - x2 * sin1, x2 * cos2 + x1 * sin2, destination)
-    parts = x[..., : options.q_start], y, x[..., options.q_start + y.shape[-1] :]
-    return torch.cat([part.to(options.out_dtype or call.q.dtype) for part in parts], -1).movedim(-2, options.head_axis)
+    y = y.to(options.out_dtype or call.q.dtype)
+    if y.shape[-1] != x.shape[-1]:
+        y = torch.cat(
+            [x[..., : options.q_start].to(y.dtype), y, x[..., options.q_start + y.shape[-1] :].to(y.dtype)], -1
+        )
+    return y.movedim(-2, options.head_axis)
 
 
 def _norm_backward(call: Call) -> Pair:
