@@ -218,6 +218,8 @@ assert not torch.equal(model(ids, use_cache=False).logits, expected)
 
 def test_a_kernelized_model_keeps_its_norm_kernels_and_the_patch():
     kernels = pytest.importorskip("kernels")
+    if not transformers.utils.is_kernels_available():
+        pytest.skip("this transformers does not accept the installed version of kernels")
     used = []
 
     class Norm(torch.nn.Module):
