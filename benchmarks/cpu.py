@@ -138,15 +138,21 @@ def race(tokens, dtype, rounds, with_compile):
 
 
 def scaling(dtype, rounds):
-    """How the time grows with ten times the tokens, beside `neg_`'s, and what a call allocates."""
+    """How the time grows with ten times the tokens, beside `neg_`'s, and what a call allocates.
+
+    The short call is timed over each tenth of the long input, so neither gains from a cache or a shorter sample.
+    """
+    few, many = SCALING_TOKENS
+    q, k, cos, sin, positions = inputs(many, dtype)
     contenders = {}
     for tokens in SCALING_TOKENS:
-        given = inputs(tokens, dtype)
-        contenders["rotate", tokens] = lambda given=given: ropekit.rotate(*given, inplace=True)
-        contenders["neg_", tokens] = lambda given=given: (given[0].neg_(), given[1].neg_())
+        parts = list(zip(q.split(tokens), k.split(tokens), positions.split(tokens), strict=True))
+        contenders["rotate", tokens] = lambda parts=parts: [
+            ropekit.rotate(q, k, cos, sin, positions, inplace=True) for q, k, positions in parts
+        ]
+        contenders["neg_", tokens] = lambda parts=parts: [(q.neg_(), k.neg_()) for q, k, _ in parts]
     times = best_times(contenders, rounds)
-    few, many = SCALING_TOKENS
-    growth = {name: times[name, many] / times[name, few] for name in ("rotate", "neg_")}
+    growth = {name: times[name, many] / (times[name, few] * few / many) for name in ("rotate", "neg_")}
     with torch.profiler.profile(profile_memory=True) as profile:
         contenders["rotate", many]()
     allocated = sum(max(event.self_cpu_memory_usage, 0) for event in profile.events())
