@@ -63,8 +63,7 @@ def encode_split(x: Value, dtype: torch.dtype) -> Value:
         return encode(x.pick([lane // 2 + lane % 2 * (x.lanes // 2) for lane in range(x.lanes)]), dtype)
     # Rounding the halves of both vectors together takes fewer instructions than `_round_high_half` on each.
     even, odd = x.to("float").bits().halves()
-    shift = even.like(x.f.opaque(16, "i32", 1))  # LLVM would merge a known shift and a blend into a slower shuffle.
-    high, low = _blend(even >> shift, odd), _blend(even, odd << shift)
+    high, low = _blend(even >> 16, odd), _blend(even, odd << 16)
     round_up = low.call("usub.sat", (high & 1) ^ 1) >> 15  # An even result needs more than half.
     return (high + round_up).replace((high & 0x7FFF).test(">", 0x7F80), _BFLOAT16_NAN)
 

@@ -12,6 +12,7 @@ from .rows import LANES, Normed, Pairs, Row, Sum, copy
 from .variant import Arguments, Token
 
 NORMED_TOGETHER = 8  # One head alone would wait for its own sum, root and division.
+MAX_UNROLLED = 64  # pairs. bfloat16 is bound by its instructions, so even a loop's own count.
 CACHE_LINE = 64
 PREFETCH_DISTANCE = 4096
 MAX_PREFETCHED = 1024  # bytes of a head; the processor sees longer runs coming by itself
@@ -109,8 +110,8 @@ class Heads:
     def _scratch(self, width: int) -> Row:
         return Row.scratch(self.f, self.args.arithmetic, width)
 
-    def _pair_blocks(self) -> Iterator[tuple[Value, int, bool]]:
-        for start, lanes in self.f.blocks(self.variant.pairs, 2 * LANES if self.split else LANES):
+    def _pair_blocks(self, unroll: bool = False) -> Iterator[tuple[Value, int, bool]]:
+        for start, lanes in self.f.blocks(self.variant.pairs, 2 * LANES if self.split else LANES, unroll):
             yield start, lanes, self.split and lanes % 2 == 0
 
     def _rotate(self, name: str, x: Row | Normed, result: Row, rest_is_there: bool = False) -> None:
@@ -134,7 +135,7 @@ class Heads:
         def step(x: Value) -> Value:
             return formats.rounded(x, dtype) if self.variant.stepwise else x
 
-        for start, lanes, split in self._pair_blocks():
+        for start, lanes, split in self._pair_blocks(unroll=self.split and self.variant.pairs <= MAX_UNROLLED):
             x1, x2 = (x.to(self.args.kind) for x in source.load(start, lanes, split))
             values = [row.load(start, lanes) for row in self.coefficients]
             (cos1, sin1), (cos2, sin2) = values[:2], values[-2:]

@@ -74,10 +74,10 @@ class Value:
     def __xor__(self, other: Value | int) -> Value:
         return self._binary("xor", other)
 
-    def __lshift__(self, other: Value | int) -> Value:
+    def __lshift__(self, other: int) -> Value:
         return self._binary("shl", other)
 
-    def __rshift__(self, other: Value | int) -> Value:
+    def __rshift__(self, other: int) -> Value:
         return self._binary("lshr", other)
 
     def test(self, relation: str, other: Value | float) -> Value:
@@ -187,13 +187,6 @@ class Function:
         text = str(number) if kind[0] == "i" else f"0x{struct.pack('>d', number).hex()}"
         return Value(self, kind, lanes, text if lanes == 1 else f"splat ({kind} {text})")
 
-    def opaque(self, number: int, kind: str, lanes: int) -> Value:
-        """A constant that LLVM cannot see through."""
-        slot = self.stack(kind, lanes)
-        with self.prologue():
-            slot.store(self.constant(number, kind, lanes))
-            return self.value(kind, lanes, f"load volatile {_type(kind, lanes)}, {slot}")
-
     def integer(self, number: Value | int) -> Value:
         return number if isinstance(number, Value) else self.constant(number, "i64")
 
@@ -226,11 +219,11 @@ class Function:
             more = Value(self, "i64", 1, f"%{label}.next").test("<", end)
             self.write(f"br {more}, label %{label}, label %{label}.end\n{label}.end:")
 
-    def blocks(self, count: int, lanes: int) -> Iterator[tuple[Value, int]]:
+    def blocks(self, count: int, lanes: int, unroll: bool = False) -> Iterator[tuple[Value, int]]:
         """(start, length) of vectors that cover `count` elements: a loop of whole ones, then one of the rest."""
         whole = count - count % lanes
         if whole:
-            for start in self.range(0, whole, lanes):
+            for start in map(self.integer, range(0, whole, lanes)) if unroll else self.range(0, whole, lanes):
                 yield start, lanes
         if whole < count:
             yield self.integer(whole), count - whole
