@@ -2,7 +2,7 @@
 
     python benchmarks/cpu.py [--json] [--threads N] [--rounds N] [--no-compile]
 
-32 + 8 heads of 128. ropekit and `neg_` work in place. The contenders take turns, and each one's best time counts.
+32 + 8 heads of 128. ropekit and `neg_` work in place. The contenders take turns.
 ONNX Runtime needs `pip install onnx onnxruntime`, and torch.compile a C++ compiler.
 """
 
@@ -12,6 +12,8 @@ import importlib.util
 import json
 import os
 import platform
+import random
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -25,7 +27,7 @@ import ropekit
 Q_HEADS, K_HEADS, HEAD_DIM = 32, 8, 128
 TOKENS = (1, 128, 4096)
 SCALING_TOKENS = (20480, 204800)
-TURN_SECONDS, BATCH_SECONDS = 0.1, 0.0005  # A turn outlasts the spinning of the previous contender's threads.
+TURN_SECONDS, BATCH_SECONDS = 0.1, 0.0005
 RESULTS = Path(__file__).parent / "results" / "cpu.json"
 ROPE = ropekit.Rope(HEAD_DIM, base=500_000)
 
@@ -39,20 +41,22 @@ for options in ({}, {"norm": ropekit.QKNorm(None, None)}):
 """
 
 
-def best_times(contenders, rounds):
-    """Each contender's shortest time for one call, in microseconds."""
-    best = dict.fromkeys(contenders, float("inf"))
+def take_turns(contenders, rounds):
+    """Microseconds a call: the median over the rounds of each turn's best. A shared host has rare quiet moments."""
+    turns, order = {name: [] for name in contenders}, random.Random(0)
     for call in contenders.values():
         call()
     for _ in range(rounds):
-        for name, call in contenders.items():
-            end = time.perf_counter() + TURN_SECONDS
+        # In a fixed order, one contender would always follow ONNX Runtime's spinning threads.
+        for name, call in order.sample(list(contenders.items()), len(contenders)):
+            best, end = float("inf"), time.perf_counter() + TURN_SECONDS
             while (start := time.perf_counter()) < end:
-                count = max(1, int(BATCH_SECONDS / best[name]))
+                count = max(1, int(BATCH_SECONDS / best))
                 for _ in range(count):
                     call()
-                best[name] = min(best[name], (time.perf_counter() - start) / count)
-    return {name: seconds * 1e6 for name, seconds in best.items()}
+                best = min(best, (time.perf_counter() - start) / count)
+            turns[name].append(best)
+    return {name: statistics.median(seconds) * 1e6 for name, seconds in turns.items()}
 
 
 def eager(q, k, cos, sin):
@@ -128,7 +132,7 @@ def race(tokens, dtype, rounds, with_compile):
         contenders["ONNX Runtime"]()
         check(result)
 
-    times = best_times(contenders, rounds)
+    times = take_turns(contenders, rounds)
     rivals = [name for name in times if not name.startswith(("rotate", "Rope"))]
     speed = {ours: {rival: times[rival] / times[ours] for rival in rivals} for ours in ("rotate", "Rope")}
     print(f"{dtype}, {tokens} tokens\n  µs:", ", ".join(f"{name} {us:.1f}" for name, us in times.items()))
@@ -151,7 +155,7 @@ def scaling(dtype, rounds):
             ropekit.rotate(q, k, cos, sin, positions, inplace=True) for q, k, positions in parts
         ]
         contenders["neg_", tokens] = lambda parts=parts: [(q.neg_(), k.neg_()) for q, k, _ in parts]
-    times = best_times(contenders, rounds)
+    times = take_turns(contenders, rounds)
     growth = {name: times[name, many] / (times[name, few] * few / many) for name in ("rotate", "neg_")}
     with torch.profiler.profile(profile_memory=True) as profile:
         contenders["rotate", many]()
@@ -192,7 +196,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--json", action="store_true", help="write benchmarks/results/cpu.json")
     parser.add_argument("--threads", type=int, default=torch.get_num_threads())
-    parser.add_argument("--rounds", type=int, default=10, help="turns that each contender takes")
+    parser.add_argument("--rounds", type=int, default=30, help="turns that each contender takes")
     parser.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
     args = parser.parse_args()
     torch.manual_seed(0)
