@@ -37,6 +37,18 @@ def use_backend(name: str) -> Iterator[None]:
         chosen.reset(token)
 
 
+def asked_for() -> str | None:
+    """The backend that `use_backend` or ROPEKIT_BACKEND names, if any."""
+    asked = chosen.get() or os.environ.get("ROPEKIT_BACKEND")
+    if asked and asked not in BACKENDS:
+        raise ValueError(f"ROPEKIT_BACKEND is {asked!r}, expected one of {BACKENDS}")
+    return asked
+
+
+def default_for(device: torch.device) -> str:
+    return "cpu" if device.type == "cpu" else "triton"
+
+
 def unavailable(name: str, device: torch.device) -> str | None:
     """Why a backend cannot run on a device, or None if it can."""
     if name == "torch":
@@ -69,10 +81,8 @@ def prepare(layout: Layout) -> Binder | None:
 
     A backend's own `prepare` may return a reason instead of a kernel, which leaves that layout to the reference.
     """
-    asked = chosen.get() or os.environ.get("ROPEKIT_BACKEND")
-    if asked and asked not in BACKENDS:
-        raise ValueError(f"ROPEKIT_BACKEND is {asked!r}, expected one of {BACKENDS}")
-    name = asked or ("cpu" if layout.device.type == "cpu" else "triton")
+    asked = asked_for()
+    name = asked or default_for(layout.device)
     if name == "torch":
         return None
     reason = unavailable(name, layout.device)

@@ -69,11 +69,9 @@ def device_name(device: torch.device) -> str:
 
 def backend(device: torch.device) -> str:
     """The backend that calls on a device go to."""
-    if asked := backends.chosen.get() or os.environ.get("ROPEKIT_BACKEND"):
-        if asked not in backends.BACKENDS:
-            raise ValueError(f"ROPEKIT_BACKEND is {asked!r}, expected one of {backends.BACKENDS}")
+    if asked := backends.asked_for():
         return asked
-    name = "cpu" if device.type == "cpu" else "triton"
+    name = backends.default_for(device)
     return "torch" if backends.unavailable(name, device) else name
 
 
