@@ -12,6 +12,15 @@ from torch._C._dynamo.guards import TensorGuards
 Site = tuple[Any, ...]
 
 
+def first_places(tensors: Sequence[Any]) -> dict[int, int]:
+    """By its id, each distinct tensor's first index. A site's data pointers come in this order."""
+    places: dict[int, int] = {}
+    for index, tensor in enumerate(tensors):
+        if tensor is not None:
+            places.setdefault(id(tensor), index)
+    return places
+
+
 def matcher(
     tensors: Sequence[Any], token_dims: dict[int, int], dense: int | None, tokens: int, device: torch.device
 ) -> Callable[..., Any]:
@@ -25,14 +34,14 @@ def matcher(
             if t2 is None and alike(t0, t1, t3) and (n := t0.numel() // 4096) >= 0 and t1.numel() == n * 1024 and ...:
                 return stream(0), n, t0.data_ptr(), t1.data_ptr(), t3.data_ptr()
     """
-    first_seen: dict[int, int] = {}
+    places = first_places(tensors)
     conditions = []
     for index, tensor in enumerate(tensors):
         if tensor is None:
             conditions.append(f"t{index} is None")
-        elif first_seen.setdefault(id(tensor), index) != index:  # TensorGuards refuses a tensor that it meets twice.
-            conditions.append(f"t{index} is t{first_seen[id(tensor)]}")
-    distinct = list(first_seen.values())
+        elif places[id(tensor)] != index:  # TensorGuards refuses a tensor that it meets twice.
+            conditions.append(f"t{index} is t{places[id(tensor)]}")
+    distinct = list(places.values())
     conditions.append(f"alike({', '.join(f't{index}' for index in distinct)})")
     if dense is not None:
         conditions.append(f"t{dense}.is_contiguous()")

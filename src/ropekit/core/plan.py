@@ -14,7 +14,7 @@ from torch import Tensor
 from .. import backends
 from .call import WRITTEN, Call
 from .layout import Binder, Launch, layout_of, token_dims
-from .match import matcher
+from .match import first_places, matcher
 from .overlap import Footprint, overlap, overlaps_itself
 
 # Takes its settings, then the caller's tensors (or None), and arranges views of them into a Call. It also runs on
@@ -44,8 +44,7 @@ class Plan:
     """Serves every call that `match` accepts. It holds no tensor of the caller's."""
 
     def __init__(self, describe: Describe, settings: Any, tensors: Sequence[Any], device: torch.device) -> None:
-        identities = [id(tensor) for tensor in tensors]
-        places = [index for index, t in enumerate(tensors) if t is not None and identities.index(id(t)) == index]
+        places = list(first_places(tensors).values())
         given = [tensors[index] for index in places]
         self.tracks_grad = any(tensor.requires_grad for tensor in given)
         self.negated = any(tensor.is_neg() for tensor in given)
