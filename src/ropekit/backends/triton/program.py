@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
@@ -23,7 +24,6 @@ TYPE_NAMES = {
     torch.bfloat16: "bf16",
     torch.float32: "fp32",
     torch.float64: "fp64",
-    torch.int16: "i16",
     torch.int32: "i32",
     torch.int64: "i64",
     torch.float8_e4m3fn: "u8",
@@ -70,18 +70,22 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
 
 def host_constants(layout: Layout) -> dict[str, tuple[tuple[Any, ...], torch.dtype]]:
     """The values that the kernel needs uploaded, by the name of their address."""
-    options, constants = layout.options, {}
+    options = layout.options
+    constants: dict[str, tuple[tuple[Any, ...], torch.dtype]] = {}
     if options.axes is not None:
         constants["axes"] = (options.axes, torch.int32)
     if options.frequencies is not None:
-        inv_freq: tuple[Any, ...] = unpack_frequencies(options.frequencies)[0]
         if _is_double(layout) or layout.views["positions"].dtype.is_floating_point:
-            constants["frequencies"] = (inv_freq, torch.float64)
+            constants["frequencies"] = (unpack_frequencies(options.frequencies)[0], torch.float64)
         else:
-            turns = [round(math.fmod(value / math.tau, 1) * 2**64) for value in inv_freq]
-            words = [((value >> shift) + 2**31) % 2**32 - 2**31 for shift in (0, 32) for value in turns]
-            constants["turns"] = (tuple(words), torch.int32)
+            constants["turns"] = (_turn_words(options.frequencies), torch.int32)
     return constants
+
+
+@functools.lru_cache(maxsize=16)  # Every tile of every new shape asks for them.
+def _turn_words(frequencies: str) -> tuple[int, ...]:
+    turns = [round(math.fmod(value / math.tau, 1) * 2**64) for value in unpack_frequencies(frequencies)[0]]
+    return tuple([((value >> shift) + 2**31) % 2**32 - 2**31 for shift in (0, 32) for value in turns])
 
 
 def build(layout: Layout, misaligned: Mapping[str, int], tile: Tile, target: GPUTarget | None) -> Program:
