@@ -11,7 +11,6 @@ import importlib.metadata
 import importlib.util
 import json
 import os
-import platform
 import random
 import statistics
 import subprocess
@@ -23,6 +22,7 @@ from pathlib import Path
 import torch
 
 import ropekit
+from ropekit.cli.machine import device_name
 
 Q_HEADS, K_HEADS, HEAD_DIM = 32, 8, 128
 TOKENS = (1, 128, 4096)
@@ -180,12 +180,9 @@ def first_calls():
 
 
 def machine():
-    info = Path("/proc/cpuinfo")
-    lines = info.read_text().splitlines() if info.exists() else []
-    names = [line.partition(":")[2].strip() for line in lines if line.startswith("model name")]
     packages = filter(importlib.util.find_spec, ("torch", "numba", "onnxruntime"))
     return {
-        "processor": names[0] if names else platform.processor(),
+        "processor": device_name(torch.device("cpu")),
         "vectors": torch.backends.cpu.get_cpu_capability(),
         "threads": torch.get_num_threads(),
         "versions": {name: importlib.metadata.version(name) for name in packages},

@@ -11,14 +11,13 @@ import torch
 
 import ropekit
 from ropekit.cli.timing import Case, graph_us
+from ropekit.cli.workload import CACHED_TOKENS, COLD_BYTES
 
 BASE = 500_000.0
 JOBS = ("rope", "norm + rope", "rope + store", "norm + rope + store only", "norm + rope + fp8", "mrope")
 TABLE_ROWS = 131_072
 PAGE_SIZE = 16
 MROPE_SECTIONS = (16, 24, 24)
-CACHED_TOKENS = 256  # Up to here one input is reused, as it would be in L2 after its projection.
-COLD_BYTES = 400e6  # Larger inputs take turns until this much has passed, which is several times L2.
 
 
 @dataclasses.dataclass(frozen=True)

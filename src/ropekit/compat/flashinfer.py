@@ -76,7 +76,7 @@ def apply_rope(
 ) -> tuple[Tensor, Tensor]:
     """`apply_rope_pos_ids` for sequences bounded by indptr, `[batch + 1]`, starting at offsets, `[batch]`."""
     pos_ids = packed_positions(q, indptr, offsets, _NAMES)
-    return run(_describe, (rotary_dim, interleave, rope_scale, rope_theta, None, False), (q, k, pos_ids))
+    return apply_rope_pos_ids(q, k, pos_ids, rotary_dim, interleave, rope_scale, rope_theta)
 
 
 def apply_rope_inplace(
@@ -91,7 +91,7 @@ def apply_rope_inplace(
 ) -> None:
     """`apply_rope` in place."""
     pos_ids = packed_positions(q, indptr, offsets, _NAMES)
-    run(_describe, (rotary_dim, interleave, rope_scale, rope_theta, None, True), (q, k, pos_ids))
+    apply_rope_pos_ids_inplace(q, k, pos_ids, rotary_dim, interleave, rope_scale, rope_theta)
 
 
 def apply_llama31_rope_pos_ids(
@@ -144,7 +144,7 @@ def apply_llama31_rope(
     """`apply_llama31_rope_pos_ids` for sequences bounded by indptr, `[batch + 1]`, starting at offsets, `[batch]`."""
     pos_ids = packed_positions(q, indptr, offsets, _NAMES)
     bands = (low_freq_factor, high_freq_factor, old_context_len)
-    return run(_describe, (rotary_dim, interleave, rope_scale, rope_theta, bands, False), (q, k, pos_ids))
+    return apply_llama31_rope_pos_ids(q, k, pos_ids, rotary_dim, interleave, rope_scale, rope_theta, *bands)
 
 
 def apply_llama31_rope_inplace(
@@ -163,7 +163,7 @@ def apply_llama31_rope_inplace(
     """`apply_llama31_rope` in place."""
     pos_ids = packed_positions(q, indptr, offsets, _NAMES)
     bands = (low_freq_factor, high_freq_factor, old_context_len)
-    run(_describe, (rotary_dim, interleave, rope_scale, rope_theta, bands, True), (q, k, pos_ids))
+    apply_llama31_rope_pos_ids_inplace(q, k, pos_ids, rotary_dim, interleave, rope_scale, rope_theta, *bands)
 
 
 def apply_rope_with_cos_sin_cache(

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from ._model import Model, with_usual_names
-from ._source import Config, warn
+from ._source import Config, warn, without_nulls
 from ._table import ALL_LAYERS, LayerRule
 
 _MAX_LAYERS = 2048
@@ -85,7 +85,7 @@ def _blocks(config: Config) -> tuple[dict[str, Config | None], Config]:
         if not isinstance(block, dict):
             raise ValueError(f"{key} must be an object or null, got {block!r}")
         if objects := [name for name, inner in block.items() if isinstance(inner, dict)]:
-            if factors := sorted(FACTOR_KEYS & set(_without_nulls(block))):
+            if factors := sorted(FACTOR_KEYS & set(without_nulls(block))):
                 raise ValueError(
                     f"{key} has both {factors[0]!r} and the object {objects[0]!r}: "
                     "it must be one scaling, or one object per layer type"
@@ -95,7 +95,7 @@ def _blocks(config: Config) -> tuple[dict[str, Config | None], Config]:
             for stray in sorted(set(block) - set(nested) - {"rope_type", "type", *SHARED_KEYS}):
                 warn(f"{key} is split by layer type, so its key {stray!r} is not used")
         else:
-            block = _without_nulls(block)
+            block = without_nulls(block)
             if clash := _disagreements(flat, block):
                 warn(f"rope_parameters and rope_scaling disagree on {', '.join(clash)}; rope_scaling is used")
             flat = _overlay(flat, block)
@@ -121,7 +121,7 @@ def _layer(model: Model, name: str, change: Config) -> Layer | None:
     if "per_layer_config" not in config:
         config |= rule.shape
         config |= {usual: config[key] for key, usual in _SHAPE_SPELLINGS.get(name, {}).items() if key in config}
-    config = _without_nulls(config | change)
+    config = without_nulls(config | change)
 
     nested, flat = _blocks(config)
     if nested.get(name, {}) is None or config.get("layer_theta") == 0:
@@ -135,11 +135,11 @@ def _layer(model: Model, name: str, change: Config) -> Layer | None:
         if "factor" in flat and not any(other.scaled for other in rules.values()):
             raise ValueError(f"{model.name} needs its scaling under a layer type of rope_parameters: {list(rules)}")
 
-    top = _without_nulls(
+    top = without_nulls(
         {"rope_theta": config.get(rule.theta_key or ""), "partial_rotary_factor": config.get("partial_rotary_factor")}
     )
     if nested.get(name) is not None:
-        block = top | _without_nulls(nested[name] or {})
+        block = top | without_nulls(nested[name] or {})
     elif flat and ALL_LAYERS in rules:
         block = top
         for key in top.keys() & flat.keys():
@@ -159,7 +159,3 @@ def _layer(model: Model, name: str, change: Config) -> Layer | None:
     # An explicit rotary_dim outranks the type's usual share of the head.
     fallback = {k: v for k, v in rule.fallback.items() if k != "partial_rotary_factor" or "rotary_dim" not in config}
     return Layer(config, fallback | block)
-
-
-def _without_nulls(config: Config) -> Config:
-    return {key: value for key, value in config.items() if value is not None}

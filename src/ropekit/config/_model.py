@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from ._families import FAMILIES
-from ._source import Config, warn
+from ._source import Config, warn, without_nulls
 from ._table import ModelType, model_types
 
 TEXT_KEYS = ("text_config", "llm_config", "language_config", "thinker_config", "vlm_config", "text_model")
@@ -49,7 +49,7 @@ def find_model(config: Config, overrides: Mapping[str, Any]) -> Model:
         FAMILIES[name](config, overrides)
     if kind.pairing and "qk_rope_head_dim" not in kind.defaults and config.pop("qk_rope_head_dim", None):
         warn(f"qk_rope_head_dim is not used, as {name} has no MLA")
-    return Model(name, kind, {key: value for key, value in config.items() if value is not None})
+    return Model(name, kind, without_nulls(config))
 
 
 def with_usual_names(config: Config) -> Config:

@@ -103,3 +103,7 @@ def _plain(value: Any, depth: int) -> Any:
             return int(word) if word.isdigit() and len(word) < 19 else float(word)
         return _WORDS.get(word, value.strip())
     return value
+
+
+def without_nulls(config: Config) -> Config:
+    return {key: value for key, value in config.items() if value is not None}
