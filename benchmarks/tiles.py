@@ -17,7 +17,7 @@ from workloads import FITTED, JOBS, USUAL, Inputs, Shape, ours
 
 from ropekit.backends.triton import tiles
 from ropekit.backends.triton.tiles import Tile
-from ropekit.core import dispatch
+from ropekit.plans import cache
 
 SIZES = [(4, 16, 1), (8, 16, 1), (4, 32, 1), (4, 32, 2), (4, 32, 4), (8, 32, 1), (4, 64, 2), (4, 64, 4)]
 TILES = [Tile(*size, positions_first) for size in SIZES for positions_first in (False, True)]
@@ -29,7 +29,7 @@ Item = tuple[str, Shape, Sequence[Tile]]
 def using(tile: Tile) -> Iterator[None]:
     with (
         mock.patch.object(tiles, "tiles_for", lambda _: [(math.inf, tile)]),
-        mock.patch.dict(dispatch._plans, {}, True),
+        mock.patch.dict(cache._plans, {}, True),
     ):
         yield
 

@@ -11,7 +11,7 @@ import torch
 import transformers
 from transformers import CONFIG_MAPPING, MODEL_MAPPING
 
-from ropekit.integrations.transformers import replacement
+from ropekit.patching import replacement
 
 # A config takes those of these that it has.
 SMALL = {
@@ -152,7 +152,7 @@ def kernel_calls():
 
     def counted(describe, settings, tensors):
         results = run(describe, settings, tensors)
-        calls.append("plain" if describe(settings, *tensors).options.eps is None else "norm")
+        calls.append("plain" if describe(*settings, *tensors).options.eps is None else "norm")
         return results
 
     with mock.patch.object(replacement, "run", counted):

@@ -1,9 +1,10 @@
 """Fused rotary position embedding kernels for PyTorch."""
 
 from . import axes, scaling
-from .backends import SlowPathWarning, use_backend
-from .integrations.transformers import PatchReport, patch, unpatch
+from .backends import SlowPathWarning
 from .options import QKNorm, Store
+from .patching.modules import PatchReport, patch, unpatch
+from .plans.choice import use_backend
 from .rope import Rope
 from .rotation import rotate
 

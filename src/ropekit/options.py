@@ -1,4 +1,4 @@
-"""The optional steps around the rotation: a norm before it, and a cache write after it."""
+"""The optional steps around the rotation: a norm, and a cache write."""
 
 from __future__ import annotations
 
@@ -9,14 +9,19 @@ from torch import Tensor
 
 @dataclass(eq=False)
 class QKNorm:
-    """RMS-normalise each whole head before the rotation: `x * rsqrt(mean(x²) + eps) * (weight + weight_offset)`.
+    """Normalise each whole head before the rotation: `x * rsqrt(mean(x²) + eps) * (weight + weight_offset) + bias`.
 
-    The arithmetic is float32 (float64 for float64 inputs), and nothing is rounded before the rotation.
+    The arithmetic is float32 (float64 for float64 inputs), and nothing is rounded between norm and rotation.
 
     Args:
         q_weight, k_weight: `[head_dim]` or `[heads, head_dim]` in any float dtype. None normalises without scaling.
         eps: Added to the mean square.
         weight_offset: Added to the weights; 1 for Gemma-style norms.
+        subtract_mean: Centres x first, which makes it a LayerNorm.
+        q_bias, k_bias: Shaped as a weight may be.
+        across_heads: One statistic for all of a token's q heads, and one for its k heads. Weights and biases may then
+            also be `[heads * head_dim]`.
+        after_rotation: The norm follows the rotation.
     """
 
     q_weight: Tensor | None
@@ -24,6 +29,11 @@ class QKNorm:
     _: KW_ONLY
     eps: float = 1e-6
     weight_offset: float = 0.0
+    subtract_mean: bool = False
+    q_bias: Tensor | None = None
+    k_bias: Tensor | None = None
+    across_heads: bool = False
+    after_rotation: bool = False
 
 
 @dataclass(eq=False, kw_only=True)
@@ -32,7 +42,7 @@ class Store:
 
     Args:
         k_cache, v_cache: `[slots, heads, dim]` or `[pages, page_size, heads, dim]`, of any strides, in k's dtype or
-            FP8 (e4m3fn, e5m2). FP8 caches get the value rounded to k's dtype, divided by the scale and saturated.
+            FP8. FP8 caches get the value rounded to k's dtype, divided by the scale and saturated.
         slots: int32 or int64, one for each token. A negative slot is skipped. Slots must not repeat.
         v: Laid out like k, with its own number of heads and width.
         k_scale, v_scale: For FP8 caches: a tensor of one value, or of one for each head.

@@ -2,20 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from numbers import Real
 from typing import Any
 
 from torch import Tensor
 
-from .core.call import Call, Options
-from .core.dispatch import run
-from .core.validate import check_integer, check_pairing
+from .call.call import Call, Describe, Options
+from .call.validate import MAX_HEAD_DIM, check_integer, check_pairing, shown
 from .options import QKNorm, Store
+from .torch_ops.router import run
+
+Pair = tuple[Tensor | None, Tensor | None]  # for q and for k
 
 
 def rotate(
-    q: Tensor,
+    q: Tensor | None,
     k: Tensor | None,
     cos: Tensor,
     sin: Tensor,
@@ -30,9 +32,10 @@ def rotate(
     norm: QKNorm | None = None,
     store: Store | None = None,
     inplace: bool = False,
-    out: tuple[Tensor, Tensor | None] | None = None,
+    out: Pair | None = None,
+    out_scale: Pair | None = None,
     rounding: str = "single",
-) -> tuple[Tensor, Any]:
+) -> tuple[Any, Any]:
     """Rotate q and k by the angles whose cos and sin are given, in one kernel, and return `(q, k)`.
 
     Inputs are untouched and the results are new, dense tensors, unless `inplace` or `out` says otherwise.
@@ -40,113 +43,70 @@ def rotate(
 
     Args:
         q, k: `[tokens..., heads, head_dim]` of any strides, in float16, bfloat16, float32 or float64.
-            They may differ in heads. k may be None.
-        cos, sin: `rotary_dim / 2` wide (a value per pair) or `rotary_dim` wide (a value per element). Without
-            `positions` their leading axes follow the token axes; with it they are tables `[rows, width]`.
+            They may differ in heads. Either may be None.
+        cos, sin: `rotary_dim / 2` wide (a value per pair) or `rotary_dim` wide (a value per element). With
+            `positions` they are tables `[rows, width]`. Without, their leading axes follow the token axes; or, with as
+            many axes as q, they are laid out like q and broadcast against it, so angles may differ by head.
         positions: int32 or int64 rows of the table, following the token axes: leading axes may be 1 or left out.
             A row outside the table raises IndexError on the CPU, and makes the token's rotated values NaN on a GPU.
         rotary_dim, rotary_start: Which values of a head rotate; by default all from `rotary_start` on.
         pairing: "half" pairs i with i + rotary_dim / 2; "interleaved" pairs 2i with 2i + 1.
         axes: For each pair, the axis of `positions`, then `[n_axes, tokens...]`, that it follows.
         head_axis: 1 reads `[batch, heads, seq, head_dim]`.
-        inverse: Negates sin.
-        norm: Normalises each head first.
+        inverse: Negates sin. To move keys that are already rotated, use `Rope.shift`.
+        norm: Normalises q and k too.
         store: Also writes k and v into a cache.
         inplace: Overwrites q and k.
-        out: Overwrites these two tensors.
+        out: Overwrites these two tensors, which have their inputs' dtype or are FP8.
+        out_scale: For each FP8 tensor in `out`, a tensor of one value or of one a head; else None. The result is
+            rounded to q's dtype, divided by it, and saturated.
         rounding: "single" computes in float32 (float64 for float64) and rounds once. "stepwise" rounds each product
             and the sum to q's dtype, as eager PyTorch does; it needs cos and sin in that dtype, and no norm.
     """
     if axes is not None and type(axes) is not tuple:
         axes = as_axes(axes)
-    geometry = (None, rotary_dim, rotary_start, pairing, axes, None)
-    if norm is None and store is None and out is None:  # as `apply` would, without the cost of calling it
-        new = run(_describe, (geometry, head_axis, inverse, None, None, inplace, rounding), (q, k, cos, sin, positions))
+    settings = (rotary_dim, rotary_start, pairing, axes, head_axis, inverse, inplace, rounding)
+    if norm is None and store is None and out is None and out_scale is None:
+        new = run(describe_rotation, settings, (q, k, cos, sin, positions))
         return (q, k) if inplace else new
-    return apply(geometry, q, k, cos, sin, positions, head_axis, inverse, norm, store, inplace, out, rounding)
+    return run_with_steps(
+        describe_rotation, settings, (q, k, cos, sin, positions), norm, store, inplace, out, out_scale
+    )
 
 
 def as_axes(axes: Any) -> tuple[int, ...]:
     try:
+        if isinstance(axes, Sized) and len(axes) > MAX_HEAD_DIM:
+            raise ValueError(f"axes has {len(axes)} entries, expected one for each pair")
         return tuple(axes.tolist() if hasattr(axes, "tolist") else axes)
     except TypeError:
-        raise TypeError(f"axes must be a sequence of ints, got {axes!r}") from None
+        raise TypeError(f"axes must be a sequence of ints, got {shown(axes)}") from None
 
 
-def apply(
-    geometry: tuple[Any, ...],
-    q: Tensor,
-    k: Tensor | None,
-    cos: Tensor | None,
-    sin: Tensor | None,
-    positions: Tensor | None,
+def describe_rotation(
+    rotary_dim: int | None,
+    rotary_start: int,
+    pairing: str,
+    axes: tuple[int, ...] | None,
     head_axis: int,
     inverse: bool,
-    norm: QKNorm | None,
-    store: Store | None,
     inplace: bool,
-    out: Any,
     rounding: str,
-) -> tuple[Tensor, Any]:
-    """Flatten a public call into settings and tensors, which `_describe` reads only when there is no plan yet."""
-    tensors: tuple[Any, ...] = (q, k, cos, sin, positions)
-    norm_settings, keep_k = None, None
-    if norm is not None:
-        if not isinstance(norm, QKNorm):
-            raise TypeError(f"norm must be a ropekit.QKNorm or None, got {type(norm).__name__}")
-        norm_settings = (norm.eps, norm.weight_offset)
-        tensors += (norm.q_weight, norm.k_weight)
-    if store is not None:
-        if not isinstance(store, Store):
-            raise TypeError(f"store must be a ropekit.Store or None, got {type(store).__name__}")
-        keep_k = bool(store.keep_k)
-        tensors += (store.v, store.k_cache, store.v_cache, store.slots, store.k_scale, store.v_scale)
-    if out is not None:
-        _check_out(out, q, k, inplace, keep_k)
-        inplace = out[0] is q and out[1] is k
-        if not inplace:
-            tensors += tuple(out)
-
-    new = run(_describe, (geometry, head_axis, inverse, norm_settings, keep_k, inplace, rounding), tensors)
-    if inplace:
-        return q, None if keep_k is False else k
-    return new if out is None else tuple(out)
-
-
-def _check_out(out: Any, q: Tensor, k: Tensor | None, inplace: bool, keep_k: bool | None) -> None:
-    if inplace:
-        raise ValueError("inplace=True already says where to write, so out must be None")
-    if not isinstance(out, (tuple, list)) or len(out) != 2 or out[0] is None:
-        raise TypeError("out must be a pair (q_out, k_out), with None for k_out if no k is returned")
-    if keep_k is False and out[1] is not None and not (out[0] is q and out[1] is k):
-        raise ValueError("out holds a tensor for k, but keep_k=False writes k to the cache only")
-    if keep_k is not False and out[1] is None and k is not None:
-        raise ValueError("out holds None for k, expected a tensor shaped like k")
-
-
-def _describe(settings: Any, q: Tensor, k: Any, cos: Any, sin: Any, positions: Any, *others: Any) -> Call:
-    geometry, head_axis, inverse, norm_settings, keep_k, inplace, rounding = settings
-    head_dim, rotary_dim, rotary_start, pairing, axes, frequencies = geometry
+    q: Any,
+    k: Any,
+    cos: Any,
+    sin: Any,
+    positions: Any,
+) -> Call:
     check_pairing(pairing)
     check_integer("head_axis", head_axis)
     check_integer("rotary_start", rotary_start)
     if rotary_dim is not None:
         check_integer("rotary_dim", rotary_dim)
-    if rounding not in ("single", "stepwise"):
-        raise ValueError(f"rounding is {rounding!r}, expected 'single' or 'stepwise'")
-    _check_head_dim(head_dim, q, k)
-
-    eps, weight_offset, names = None, 0.0, []
-    if norm_settings is not None:
-        if not all(isinstance(value, (int, float, Real)) for value in norm_settings):
-            raise TypeError(f"norm's eps and weight_offset must be numbers, got {norm_settings}")
-        eps, weight_offset = float(norm_settings[0]), float(norm_settings[1])
-        names += ["q_weight", "k_weight"]
-    if keep_k is not None:
-        names += ["v", "k_cache", "v_cache", "slots", "k_scale", "v_scale"]
-    named = dict(zip([*names, "q_out", "k_out"], others, strict=False))
-    if keep_k is not None and (named["k_cache"] is None or named["slots"] is None):
-        raise TypeError("store needs tensors for k_cache and slots, got None")
+    if not isinstance(rounding, str) or rounding not in ("single", "stepwise"):
+        raise ValueError(f"rounding is {shown(rounding)}, expected 'single' or 'stepwise'")
+    if _has_heads(q):
+        check_head_dim("k", k, q.shape[-1])
     options = Options(
         head_axis=head_axis,
         rotary_dim=rotary_dim,
@@ -154,20 +114,133 @@ def _describe(settings: Any, q: Tensor, k: Any, cos: Any, sin: Any, positions: A
         k_start=rotary_start,
         pairing=pairing,
         axes=axes,
-        frequencies=frequencies,
         inverse=bool(inverse),
         stepwise=rounding == "stepwise",
-        eps=eps,
-        weight_offset=weight_offset,
         inplace=bool(inplace),
-        keep_k=keep_k is not False,
     )
-    return Call(options, q, k, cos, sin, positions, **named)
+    return Call(options, q, k, cos, sin, positions)
 
 
-def _check_head_dim(head_dim: int | None, q: Any, k: Any) -> None:
-    for name, x in (("q", q), ("k", k)):
-        if isinstance(x, Tensor) and x.dim() > 0 and not x.is_nested:
-            if head_dim is not None and x.shape[-1] != head_dim:
-                raise ValueError(f"{name} has shape {list(x.shape)}, expected [tokens..., heads, head_dim={head_dim}]")
-            head_dim = x.shape[-1]
+def check_head_dim(name: str, x: Any, head_dim: int) -> None:
+    if _has_heads(x) and x.shape[-1] != head_dim:
+        raise ValueError(f"{name} has shape {list(x.shape)}, expected [tokens..., heads, head_dim={head_dim}]")
+
+
+def _has_heads(x: Any) -> bool:
+    """What has not is left for `validate` to name."""
+    return isinstance(x, Tensor) and not x.is_nested and x.dim() > 0
+
+
+def run_with_steps(
+    describe: Describe,
+    settings: tuple[Any, ...],
+    tensors: tuple[Any, ...],
+    norm: QKNorm | None,
+    store: Store | None,
+    inplace: bool,
+    out: Any,
+    out_scale: Any,
+) -> tuple[Any, Any]:
+    """Run a rotation whose first tensors are q and k. Each further step wraps the description of the ones before."""
+    q, k, keep_k = tensors[0], tensors[1], True
+    if norm is not None:
+        if not isinstance(norm, QKNorm):
+            raise TypeError(f"norm must be a ropekit.QKNorm or None, got {type(norm).__name__}")
+        settings = (
+            describe,
+            settings,
+            norm.eps,
+            norm.weight_offset,
+            norm.subtract_mean,
+            norm.across_heads,
+            norm.after_rotation,
+        )
+        describe, tensors = _with_norm, (norm.q_weight, norm.k_weight, norm.q_bias, norm.k_bias, *tensors)
+    if store is not None:
+        if not isinstance(store, Store):
+            raise TypeError(f"store must be a ropekit.Store or None, got {type(store).__name__}")
+        keep_k = bool(store.keep_k)
+        describe, settings = _with_store, (describe, settings, keep_k)
+        tensors = (store.v, store.k_cache, store.v_cache, store.slots, store.k_scale, store.v_scale, *tensors)
+    if out is None and out_scale is None:
+        new = run(describe, settings, tensors)
+        return (q, k if keep_k else None) if inplace else new
+    out = _checked_out(out, q, k, inplace, keep_k)
+    if out_scale is not None and not _is_pair(out_scale):
+        raise TypeError("out_scale must be a pair (q_scale, k_scale), with None for an output that is not FP8")
+    run(_with_out, (describe, settings), (*out, *((None, None) if out_scale is None else out_scale), *tensors))
+    return out
+
+
+def _is_pair(value: Any) -> bool:
+    return isinstance(value, (tuple, list)) and len(value) == 2
+
+
+def _checked_out(out: Any, q: Any, k: Any, inplace: bool, keep_k: bool) -> Pair:
+    if out is None:
+        raise ValueError("out_scale is for FP8 tensors in out, but out is None")
+    if inplace:
+        raise ValueError("inplace=True already says where to write, so out must be None")
+    if not _is_pair(out) or (out[0] is None and q is not None):
+        raise TypeError("out must be a pair (q_out, k_out), with None for one that is not returned")
+    if not keep_k and out[1] is not None and not (out[0] is q and out[1] is k):
+        raise ValueError("out holds a tensor for k, but keep_k=False writes k to the cache only")
+    if keep_k and out[1] is None and k is not None:
+        raise ValueError("out holds None for k, expected a tensor shaped like k")
+    return out[0], out[1] if keep_k else None
+
+
+def _with_norm(
+    describe: Describe,
+    settings: tuple[Any, ...],
+    eps: float,
+    weight_offset: float,
+    subtract_mean: bool,
+    across_heads: bool,
+    after_rotation: bool,
+    q_weight: Any,
+    k_weight: Any,
+    q_bias: Any,
+    k_bias: Any,
+    *tensors: Any,
+) -> Call:
+    if not all([isinstance(value, (int, float, Real)) for value in (eps, weight_offset)]):
+        raise TypeError(f"norm's eps and weight_offset must be numbers, got {shown((eps, weight_offset))}")
+    flags: dict[str, Any] = {
+        "subtract_mean": subtract_mean,
+        "across_heads": across_heads,
+        "after_rotation": after_rotation,
+    }
+    for name, flag in flags.items():
+        if not isinstance(flag, bool):
+            raise TypeError(f"norm's {name} must be True or False, got {shown(flag)}")
+    call = describe(*settings, *tensors)
+    options = call.options._replace(eps=float(eps), weight_offset=float(weight_offset), **flags)
+    return call._replace(options=options, q_weight=q_weight, k_weight=k_weight, q_bias=q_bias, k_bias=k_bias)
+
+
+def _with_store(
+    describe: Describe,
+    settings: tuple[Any, ...],
+    keep_k: bool,
+    v: Any,
+    k_cache: Any,
+    v_cache: Any,
+    slots: Any,
+    k_scale: Any,
+    v_scale: Any,
+    *tensors: Any,
+) -> Call:
+    if k_cache is None or slots is None:
+        raise TypeError("store needs tensors for k_cache and slots, got None")
+    call = describe(*settings, *tensors)
+    options = call.options._replace(keep_k=keep_k)
+    return call._replace(
+        options=options, v=v, k_cache=k_cache, v_cache=v_cache, slots=slots, k_scale=k_scale, v_scale=v_scale
+    )
+
+
+def _with_out(
+    describe: Describe, settings: tuple[Any, ...], q_out: Any, k_out: Any, q_scale: Any, k_scale: Any, *tensors: Any
+) -> Call:
+    return describe(*settings, *tensors)._replace(q_out=q_out, k_out=k_out, q_out_scale=q_scale, k_out_scale=k_scale)

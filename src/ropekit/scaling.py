@@ -8,12 +8,18 @@ import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from numbers import Integral, Real
+from typing import ClassVar
+
+from .call.validate import MAX_HEAD_DIM, shown
 
 __all__ = ["DynamicNTK", "Linear", "Llama3", "LongRope", "Ntk", "Proportional", "Scaling", "Yarn"]
 
 
 class Scaling:
     """The type of every scaling. Subclasses outside ropekit are not supported."""
+
+    # Whether it goes by a pair's place among frequencies that fall by a constant ratio, and not by its own frequency.
+    _needs_ladder: ClassVar[bool] = False
 
     @property
     def _needs_length(self) -> bool:
@@ -25,6 +31,10 @@ class Scaling:
 
     def _scale(self, inv_freq: Sequence[float], base: float) -> tuple[float, ...]:
         raise ValueError(f"{type(self).__name__} has no frequencies until the length is known: call for_length(n)")
+
+    def _scale_ladder(self, ladder: Sequence[float], base: float) -> tuple[float, ...]:
+        """As `_scale`, for a ladder that need not start at 1."""
+        return self._scale(ladder, base)
 
     @property
     def _attention_factor(self) -> float:
@@ -60,6 +70,7 @@ class Ntk(Scaling):
     factor: float
     _: KW_ONLY
     mixed_b: float | None = None
+    _needs_ladder = True
 
     def __post_init__(self) -> None:
         _store_numbers(self, "factor")
@@ -122,6 +133,7 @@ class Yarn(Scaling):
     attention_factor: float | None = None
     mscale: float = 1.0
     mscale_all_dim: float = 0.0
+    _needs_ladder = True
 
     def __post_init__(self) -> None:
         _store_numbers(self, "factor", "beta_fast", "beta_slow")
@@ -132,12 +144,12 @@ class Yarn(Scaling):
         if self.beta_fast < self.beta_slow:
             raise ValueError(f"Yarn: beta_fast ({self.beta_fast}) must be at least beta_slow ({self.beta_slow})")
 
-    def _ramp(self, pairs: int, base: float) -> tuple[float, float]:
+    def _ramp(self, pairs: int, base: float, fastest: float = 1.0) -> tuple[float, float]:
         """The pair indices at which the ramp starts and ends."""
         if base <= 1:
             raise ValueError(f"Yarn needs a base above 1, got {base}")
         start, end = (
-            pairs * math.log(self.original_max_position_embeddings / (turns * math.tau), base)
+            pairs * math.log(self.original_max_position_embeddings * fastest / (turns * math.tau), base)
             for turns in (self.beta_fast, self.beta_slow)
         )
         if self.truncate:
@@ -146,8 +158,11 @@ class Yarn(Scaling):
         start, end = max(start, 0), min(end, 2 * pairs - 1)
         return start, end + 0.001 if start == end else end
 
-    def _scale(self, inv_freq: Sequence[float], base: float) -> tuple[float, ...]:
-        start, end = self._ramp(len(inv_freq), base)
+    def _scale_ladder(self, ladder: Sequence[float], base: float) -> tuple[float, ...]:
+        return self._scale(ladder, base, ladder[0])
+
+    def _scale(self, inv_freq: Sequence[float], base: float, fastest: float = 1.0) -> tuple[float, ...]:
+        start, end = self._ramp(len(inv_freq), base, fastest)
         return tuple(_blend(freq, self.factor, (i - start) / (end - start)) for i, freq in enumerate(inv_freq))
 
     def _magnitude(self, mscale: float) -> float:
@@ -187,7 +202,9 @@ class LongRope(Scaling):
         for name in ("short_factor", "long_factor"):
             values = getattr(self, name)
             if isinstance(values, str) or not isinstance(values, Sequence):
-                raise TypeError(f"LongRope: {name} must be a list of numbers, one per pair, got {values!r}")
+                raise TypeError(f"LongRope: {name} must be a list of numbers, one per pair, got {shown(values)}")
+            if len(values) > MAX_HEAD_DIM:
+                raise ValueError(f"LongRope: {name} has {len(values)} values, expected one per pair")
             object.__setattr__(self, name, tuple(_number(f"LongRope: each of {name}", value) for value in values))
         if len(self.short_factor) != len(self.long_factor):
             raise ValueError(
@@ -278,6 +295,7 @@ class Proportional(Scaling):
 
     factor: float = 1.0
     partial_rotary_factor: float = 1.0
+    _needs_ladder = True
 
     def __post_init__(self) -> None:
         _store_numbers(self, "factor")
@@ -298,10 +316,10 @@ def _blend(freq: float, factor: float, share: float) -> float:
 
 def _number(name: str, value: object, zero: bool = False) -> float:
     if isinstance(value, bool) or not isinstance(value, Real):
-        raise TypeError(f"{name} must be a number, got {value!r}")
+        raise TypeError(f"{name} must be a number, got {shown(value)}")
     # Within these limits no formula above overflows.
     if (value < 1e-30 or not value <= 1e30) and not (zero and value == 0):
-        raise ValueError(f"{name} must be {'zero or ' if zero else ''}positive, from 1e-30 to 1e30, got {value!r}")
+        raise ValueError(f"{name} must be {'zero or ' if zero else ''}positive, from 1e-30 to 1e30, got {shown(value)}")
     return float(value)
 
 
@@ -315,10 +333,10 @@ def _store_numbers(scaling: Scaling, *names: str, optional: bool = False, zero: 
 def _store_length(scaling: Scaling, name: str, least: int = 1) -> None:
     value, label = getattr(scaling, name), f"{type(scaling).__name__}: {name}"
     if _number(label, value) < least or not (isinstance(value, Integral) or float(value).is_integer()):
-        raise ValueError(f"{label} must be a whole number of at least {least}, got {value!r}")
+        raise ValueError(f"{label} must be a whole number of at least {least}, got {shown(value)}")
     object.__setattr__(scaling, name, int(value))
 
 
 def _check_flag(scaling: Scaling, name: str) -> None:
     if not isinstance(value := getattr(scaling, name), bool):
-        raise TypeError(f"{type(scaling).__name__}: {name} must be True or False, got {value!r}")
+        raise TypeError(f"{type(scaling).__name__}: {name} must be True or False, got {shown(value)}")

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .. import backends
+from ..plans import choice
 from . import machine, rivals, workload
 from .text import progress, table
 from .timing import Case, graph_us, host_us
@@ -47,7 +47,7 @@ def run(
     shape: Shape, device: torch.device, dtype: str | None, sizes: Sequence[int] | None, quick: bool, as_json: bool
 ) -> int:
     backend = machine.backend(device)
-    if reason := backends.unavailable(backend, device):
+    if reason := choice.unavailable(backend, device):
         raise ValueError(f"backend {backend!r} was asked for, but {reason}")
     dtype = dtype or ("bfloat16" if device.type == "cuda" else "float32")
     sizes = sizes or TOKENS[device.type][:: 2 if quick else 1]

@@ -10,10 +10,10 @@ from pathlib import Path
 
 import torch
 
-from .. import backends
+from ..plans import choice
 from .text import table
 
-SWITCHES = ("ROPEKIT_BACKEND", "ROPEKIT_CHECK", "ROPEKIT_VLLM", "TRITON_INTERPRET")
+SWITCHES = ("ROPEKIT_BACKEND", "ROPEKIT_CHECK", "ROPEKIT_PDL", "ROPEKIT_VLLM", "TRITON_INTERPRET")
 
 
 def describe() -> str:
@@ -22,7 +22,7 @@ def describe() -> str:
     parts = [
         table([[name, found or "not installed"] for name, found in versions().items()]),
         table(rows),
-        table([["backend", "status"], *[[name, _status(name, devices)] for name in backends.BACKENDS]]),
+        table([["backend", "status"], *[[name, _status(name, devices)] for name in choice.BACKENDS]]),
         "\n".join(f"{name}={os.environ[name]}" for name in SWITCHES if name in os.environ),
     ]
     return "\n\n".join(filter(None, parts))
@@ -69,18 +69,18 @@ def device_name(device: torch.device) -> str:
 
 def backend(device: torch.device) -> str:
     """The backend that calls on a device go to."""
-    if asked := backends.asked_for():
+    if asked := choice.asked_for():
         return asked
-    name = backends.default_for(device)
-    return "torch" if backends.unavailable(name, device) else name
+    name = choice.default_for(device)
+    return "torch" if choice.unavailable(name, device) else name
 
 
 def _status(name: str, devices: list[torch.device]) -> str:
-    if usable := [str(device) for device in devices if not backends.unavailable(name, device)]:
+    if usable := [str(device) for device in devices if not choice.unavailable(name, device)]:
         return f"available on {', '.join(usable)}"
-    if name == "triton" and os.environ.get("TRITON_INTERPRET") != "1":
-        return f"unavailable: {backends.unavailable(name, devices[-1]) if _gpus() else _no_gpu()}"
-    return f"unavailable: {backends.unavailable(name, devices[0])}"
+    if name == "triton" and not choice.interprets_triton():
+        return f"unavailable: {choice.unavailable(name, devices[-1]) if _gpus() else _no_gpu()}"
+    return f"unavailable: {choice.unavailable(name, devices[0])}"
 
 
 def _gpus() -> int:

@@ -6,7 +6,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..core.validate import INDICES, check_dtype
+from ..call.operands import INDICES
+from ..call.validate import check_dtype
 from ._shared import check_rank
 
 

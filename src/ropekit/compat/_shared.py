@@ -9,9 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.call import DIFFERENTIATED, Call, Options, as_call
-from ..core.dispatch import run
-from ..core.plan import Describe
+from ..call.call import Call, Describe, Options
+from ..torch_ops.router import run, run_call
 
 # A function of ropekit.axes and its sections. The axes themselves are built only when a plan is.
 Sections = tuple[Callable[[Sequence[int]], tuple[int, ...]], tuple[int, ...]]
@@ -51,8 +50,7 @@ def needs_grad(*tensors: Any) -> bool:
 
 def run_allocating(call: Call) -> tuple[Tensor, Any]:
     """Rotate q and k into tensors that the core allocates, as autograd and compilers want it to."""
-    tensors = tuple([getattr(call, name) for name in DIFFERENTIATED])
-    return run(as_call, call.options._replace(inplace=False), tensors)
+    return run_call(call._replace(options=call.options._replace(inplace=False), v=None))
 
 
 def run_on_copies(describe: Describe, settings: Any, tensors: tuple[Any, ...]) -> tuple[Tensor, Any]:
@@ -62,7 +60,7 @@ def run_on_copies(describe: Describe, settings: Any, tensors: tuple[Any, ...]) -
     """
     _, query, key, table, _ = tensors
     if torch.compiler.is_compiling() or needs_grad(query, key, table):
-        q, k = run_allocating(describe(settings, *tensors, None, None))
+        q, k = run_allocating(describe(*settings, *tensors, None, None))
         return q.reshape(query.shape), None if key is None else k.reshape(key.shape)
     outs = _new_like(query), _new_like(key)
     run(describe, settings, (*tensors, *outs))
@@ -129,7 +127,9 @@ def unpack(cos_sin_cache: Any) -> tuple[Tensor, Tensor]:
 
 
 def table_call(
-    settings: tuple[int, bool, Sections | None],
+    head_size: int,
+    is_neox: bool,
+    sections: Sections | None,
     positions: Tensor,
     query: Tensor,
     key: Any,
@@ -139,7 +139,6 @@ def table_call(
     k_out: Any,
 ) -> Call:
     """The call of a vLLM-style layer: rounded by its table's dtype, and in place unless it has outputs."""
-    head_size, is_neox, sections = settings
     options = Options(
         pairing=pairing(is_neox),
         axes=sections and sections[0](sections[1]),

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.call import Call, Options
-from ..core.dispatch import run
+from ..call.call import Call, Options
+from ..torch_ops.router import run
 from ._shared import check_rank, check_tensors, contiguous_destination, pairing, unpack
 
 __all__ = ["init_device_properties_triton", "rope_forward_triton"]
@@ -44,9 +44,18 @@ def rope_forward_triton(
 
 
 def _describe(
-    settings: Any, q: Tensor, k: Tensor, cos: Any, sin: Any, table: Any, positions: Any, q_out: Any, k_out: Any
+    rope_dim: int,
+    is_neox: bool,
+    inplace: bool,
+    q: Tensor,
+    k: Tensor,
+    cos: Any,
+    sin: Any,
+    table: Any,
+    positions: Any,
+    q_out: Any,
+    k_out: Any,
 ) -> Call:
-    rope_dim, is_neox, inplace = settings
     check_rank("q", q, 3, "[tokens, heads, head_dim]")
     if table is not None and positions is not None:
         cos, sin = unpack(table)

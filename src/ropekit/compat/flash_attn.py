@@ -13,11 +13,11 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.function import once_differentiable
 
-from .. import backends
-from ..core.call import Call, Options
-from ..core.dispatch import run
-from ..core.validate import validate
+from ..call.call import Call, Options
+from ..call.validate import validate
+from ..plans import choice
 from ..rope import Rope
+from ..torch_ops.router import run
 from ._segments import check_offsets, packed_positions
 from ._shared import check_rank, check_tensors, needs_grad, pairing
 
@@ -52,7 +52,7 @@ def apply_rotary_emb(
         angles = cos, sin, positions, None
     if inplace:
         return _overwrite(_Form(interleaved), x, None, angles, None)[0]
-    return run(_describe_new, interleaved, (x, *angles))[0]
+    return run(_describe_new, (interleaved,), (x, *angles))[0]
 
 
 apply_rotary_emb_func = apply_rotary_emb
@@ -205,7 +205,7 @@ def _overwrite(form: _Form, x: Any, kv: Any, angles: _Angles, k_angles: _Angles 
         validate(_describe(steps[1][0], x, kv, None, None, *steps[1][1]))
     if not needs_grad(x, kv):
         for step, tables in steps:
-            run(_describe, step, (x, kv, None, None, *tables))
+            run(_describe, (step,), (x, kv, None, None, *tables))
         return x, kv
     if any(table.requires_grad for _, tables in steps for table in tables[:2]):
         raise RuntimeError("cos or sin requires grad, which an in-place call cannot give; use apply_rotary_emb")
@@ -215,7 +215,7 @@ def _overwrite(form: _Form, x: Any, kv: Any, angles: _Angles, k_angles: _Angles 
         call = _describe(step, x, kv, None, None, *tables)
         for target in (call.q, call.k):
             if target is not None:
-                target.copy_(run(_describe_new, step.interleaved, (target, *tables))[0])
+                target.copy_(run(_describe_new, (step.interleaved,), (target, *tables))[0])
     return x, kv
 
 
@@ -225,8 +225,8 @@ class _Overwrite(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, steps: list[tuple[_Form, _Angles]], x: Any, kv: Any) -> tuple[Any, ...]:
         for step, tables in steps:
-            run(_describe, step, (x, kv, None, None, *tables))
-        ctx.forms, ctx.backend = [step for step, _ in steps], backends.chosen.get()
+            run(_describe, (step,), (x, kv, None, None, *tables))
+        ctx.forms, ctx.backend = [step for step, _ in steps], choice.chosen.get()
         ctx.save_for_backward(*[tensor for _, tables in steps for tensor in tables])
         return tuple([None if tensor is None else tensor.detach() for tensor in (x, kv)])
 
@@ -235,9 +235,9 @@ class _Overwrite(torch.autograd.Function):
     def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
         outs = [None if grad is None else grad.new_empty(grad.shape) for grad in grads]
         saved = ctx.saved_tensors
-        with backends.use_backend(ctx.backend) if ctx.backend else contextlib.nullcontext():
+        with choice.use_backend(ctx.backend) if ctx.backend else contextlib.nullcontext():
             for index, form in enumerate(ctx.forms):
-                run(_describe, form._replace(inverse=True), (*grads, *outs, *saved[4 * index : 4 * index + 4]))
+                run(_describe, (form._replace(inverse=True),), (*grads, *outs, *saved[4 * index : 4 * index + 4]))
         return None, *outs
 
 
@@ -258,7 +258,7 @@ def _split(form: _Form, x: Any, kv: Any) -> tuple[Any, Any, Any]:
             )
         v_start = (x.shape[2] + form.q_heads) // 2
         q, k, v = x[:, :, : form.q_heads], x[:, :, form.q_heads : v_start], x[:, :, v_start:]
-    return {"qk": (q, k, v), "q": (q, None, None), "k": (k, None, v)}[form.part]
+    return {"qk": (q, k, v), "q": (q, None, None), "k": (None, k, v)}[form.part]
 
 
 def _describe_new(interleaved: bool, x: Tensor, cos: Tensor, sin: Tensor, positions: Any, offsets: Any) -> Call:
@@ -273,12 +273,10 @@ def _describe_new(interleaved: bool, x: Tensor, cos: Tensor, sin: Tensor, positi
 def _describe(form: _Form, x: Any, kv: Any, x_out: Any, kv_out: Any, *angles: Any) -> Call:
     """In place, or, for gradients, into the two outputs, which get a copy of v too."""
     q, k, v = _split(form, x, kv)
-    call = _describe_new(form.interleaved, q, *angles)._replace(k=k)
+    call = _describe_new(form.interleaved, k if q is None else q, *angles)._replace(q=q, k=k)
     if x_out is None and kv_out is None:
         return call._replace(options=call.options._replace(inplace=True))
     q_out, k_out, v_out = _split(form, x_out, kv_out)
-    if form.part == "k":  # A v moves only beside a k, so the keys take k's place, and q has no heads.
-        call, q_out, k_out = call._replace(q=q[:, :, :0], k=q), q_out[:, :, :0], q_out
     return call._replace(
         options=call.options._replace(inverse=form.inverse), q_out=q_out, k_out=k_out, v=v, v_out=v_out
     )

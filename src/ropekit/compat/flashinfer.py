@@ -12,11 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..core.call import FP8, Call, Options
-from ..core.dispatch import run
-from ..core.validate import validate
+from ..call import private
+from ..call.call import Call, Options
+from ..call.operands import FP8
+from ..call.validate import validate
 from ..rope import Rope
 from ..scaling import Linear, Llama3
+from ..torch_ops.router import run
 from ._segments import packed_positions
 from ._shared import check_rank, check_tensors, flat_call, pairing, run_on_copies, unpack
 
@@ -221,24 +223,24 @@ def rope_quantize_fp8(
         [x.new_empty(x.shape, dtype=dtype) if out is None else out for x, out in zip(inputs, given, strict=True)]
     )
 
-    # The core quantises what it stores in a cache: each side is a k and a v, and its outputs a cache of its tokens.
-    slots = torch.arange(q_rope.shape[0], device=q_rope.device)
+    # A launch takes one v, so q_nope goes beside q_rope, and k_nope beside k_rope.
     sides = []
     for side, (name, scale) in enumerate((("quant_scale_q", quant_scale_q), ("quant_scale_kv", quant_scale_kv))):
         if not 0 < scale < math.inf:
             raise ValueError(f"{name} is {scale}, expected a positive number")
         divisor = torch.full((), 1 / scale, dtype=torch.float32, device=q_rope.device)
-        sides.append((*inputs[side::2], *outs[side::2], cos_sin_cache, pos_ids, slots, divisor))
+        sides.append((*inputs[side::2], *outs[side::2], cos_sin_cache, pos_ids, divisor))
     if q_rope_out is not None or q_nope_out is not None:  # Bad keys must raise before the caller's tensors are written.
         validate(_describe_quantized(is_neox, *sides[1]))
     for tensors in sides:
-        run(_describe_quantized, is_neox, tensors)
+        run(_describe_quantized, (is_neox,), tensors)
     return outs
 
 
 mla_rope_quantize_fp8 = rope_quantize_fp8
 
 
+@private.assume_constant_result
 def _frequencies(rotary_dim: int, scale: float, theta: float, bands: Any) -> str:
     if bands is None:
         return Rope(rotary_dim, theta, scaling=Linear(scale))._frequencies()
@@ -248,12 +250,17 @@ def _frequencies(rotary_dim: int, scale: float, theta: float, bands: Any) -> str
     )._frequencies()
 
 
-# What torch.compiler.assume_constant_result does, without importing the compiler.
-_frequencies._dynamo_marked_constant = True  # type: ignore[attr-defined]
-
-
-def _describe(settings: Any, q: Tensor, k: Tensor, positions: Tensor) -> Call:
-    rotary_dim, interleave, scale, theta, bands, inplace = settings
+def _describe(
+    rotary_dim: int | None,
+    interleave: bool,
+    scale: float,
+    theta: float,
+    bands: Any,
+    inplace: bool,
+    q: Tensor,
+    k: Tensor,
+    positions: Tensor,
+) -> Call:
     check_rank("q", q, 3, "[tokens, heads, head_dim]")
     rotary_dim = operator.index(q.shape[-1] if rotary_dim is None else rotary_dim)
     frequencies = _frequencies(rotary_dim, scale, theta, bands)
@@ -269,23 +276,28 @@ def _float32_table(table: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _describe_tabled(
-    settings: Any, positions: Tensor, query: Tensor, key: Tensor, table: Tensor, offsets: None, q_out: Any, k_out: Any
+    head_size: int,
+    is_neox: bool,
+    positions: Tensor,
+    query: Tensor,
+    key: Tensor,
+    table: Tensor,
+    offsets: None,
+    q_out: Any,
+    k_out: Any,
 ) -> Call:
-    head_size, is_neox = settings
     options = Options(pairing=pairing(is_neox), inplace=q_out is None)
     return flat_call(Call(options, query, key, *_float32_table(table), positions, q_out=q_out, k_out=k_out), head_size)
 
 
-def _describe_quantized(is_neox: bool, *tensors: Any) -> Call:
-    table, positions, slots, divisor = tensors[4:]
-    for x, out in zip(tensors[:2], tensors[2:4], strict=True):
+def _describe_quantized(
+    is_neox: bool, rope: Any, nope: Any, rope_out: Any, nope_out: Any, table: Tensor, positions: Tensor, divisor: Tensor
+) -> Call:
+    for x, out in ((rope, rope_out), (nope, nope_out)):
         if out.shape != x.shape:
             raise ValueError(f"an output has shape {list(out.shape)}, expected its input's, {list(x.shape)}")
-    rope, nope, rope_out, nope_out = [x.unsqueeze(1) if x.dim() == 2 else x for x in tensors[:4]]
+    rope, nope, rope_out, nope_out = [x.unsqueeze(1) if x.dim() == 2 else x for x in (rope, nope, rope_out, nope_out)]
     cos, sin = _float32_table(table)
-    options = Options(rotary_dim=table.shape[1], pairing=pairing(is_neox), keep_k=False)
-    no_heads = rope[:, :0]
-    call = Call(
-        options, no_heads, rope, cos, sin, positions, q_out=no_heads, k_cache=rope_out, slots=slots, k_scale=divisor
-    )
-    return call._replace(v=nope, v_cache=nope_out, v_scale=divisor) if nope.shape[-1] else call
+    options = Options(rotary_dim=table.shape[1], pairing=pairing(is_neox))
+    call = Call(options, rope, None, cos, sin, positions, q_out=rope_out, q_out_scale=divisor)
+    return call._replace(v=nope, v_out=nope_out, v_out_scale=divisor) if nope.shape[-1] else call

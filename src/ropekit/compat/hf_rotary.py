@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.call import Call, Options
-from ..core.dispatch import run
-from ..core.validate import check_integer
+from ..call.call import Call, Options
+from ..call.validate import check_integer
+from ..torch_ops.router import run
 from ._shared import check_tensors, same_dtype
 
 __all__ = ["apply_rotary", "apply_rotary_transformers"]
@@ -34,11 +34,12 @@ def apply_rotary_transformers(
     cos and sin are `[batch, seq, head_dim]`, of which the first half is read, or just that half. Rounding is stepwise,
     as in transformers, if they have q's dtype, and single otherwise.
     """
-    return run(_describe_heads, unsqueeze_dim, (q, k, cos, sin))
+    return run(_describe_heads, (unsqueeze_dim,), (q, k, cos, sin))
 
 
-def _describe_pairs(settings: Any, x1: Tensor, x2: Tensor, cos: Tensor, sin: Tensor, out1: Any, out2: Any) -> Call:
-    conj, inplace = settings
+def _describe_pairs(
+    conj: bool, inplace: bool, x1: Tensor, x2: Tensor, cos: Tensor, sin: Tensor, out1: Any, out2: Any
+) -> Call:
     check_tensors(x1=x1, x2=x2, cos=cos, sin=sin)
     if not inplace:
         check_tensors(out1=out1, out2=out2)
@@ -63,7 +64,7 @@ def _describe_pairs(settings: Any, x1: Tensor, x2: Tensor, cos: Tensor, sin: Ten
             out1, out2 = out1.unsqueeze(-2), out2.unsqueeze(-2)
     options = Options(
         head_axis=head_axis,
-        pairing="across",
+        pairing="two_tensors",
         inverse=bool(conj),
         stepwise=same_dtype(x1, cos, sin),
         inplace=inplace,

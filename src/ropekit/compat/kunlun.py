@@ -15,9 +15,10 @@ import torch
 from torch import Tensor
 
 from .. import axes
-from ..core.call import Call, Options
-from ..core.dispatch import run
+from ..call.call import Call, Options
+from ..torch_ops.router import run
 from ._shared import (
+    Sections,
     check_tensors,
     contiguous_destination,
     needs_grad,
@@ -63,7 +64,7 @@ def Split_Norm_Rope(
     settings = (q_head_num, kv_head_num, head_dim, partial_rotary_factor, eps)
     tensors = (qkv, cos_sin_cache, q_norm_weight, k_norm_weight, positions)
     if needs_grad(*tensors):
-        call = _describe_split(settings, *tensors)
+        call = _describe_split(*settings, *tensors)
         q, k = run_allocating(call)
         return q.flatten(1), k.flatten(1), call.v.flatten(1).clone()
     check_tensors(qkv=qkv)
@@ -166,17 +167,35 @@ def _cos_sin(table: Tensor, rotary_dim: int | None) -> tuple[Tensor, Tensor]:
 
 
 def _describe(
-    settings: Any, positions: Tensor, query: Tensor, key: Any, table: Tensor, offsets: Any, q_out: Any, k_out: Any
+    head_size: int,
+    is_neox: bool,
+    rotary_dim: int | None,
+    sections: Sections | None,
+    positions: Tensor,
+    query: Tensor,
+    key: Any,
+    table: Tensor,
+    offsets: Any,
+    q_out: Any,
+    k_out: Any,
 ) -> Call:
-    head_size, is_neox, rotary_dim, sections = settings
     cos_sin = _cos_sin(table, rotary_dim)
-    return table_call((head_size, is_neox, sections), positions, query, key, cos_sin, offsets, q_out, k_out)
+    return table_call(head_size, is_neox, sections, positions, query, key, cos_sin, offsets, q_out, k_out)
 
 
 def _describe_split(
-    settings: Any, qkv: Tensor, table: Tensor, q_weight: Any, k_weight: Any, positions: Tensor, *outs: Tensor
+    q_heads: int,
+    kv_heads: int,
+    head_dim: int,
+    share: float,
+    eps: float,
+    qkv: Tensor,
+    table: Tensor,
+    q_weight: Any,
+    k_weight: Any,
+    positions: Tensor,
+    *outs: Tensor,
 ) -> Call:
-    q_heads, kv_heads, head_dim, share, eps = settings
     check_tensors(q_norm_weight=q_weight, k_norm_weight=k_weight, positions=positions)
     q, k, v = split_qkv(qkv, q_heads, kv_heads, kv_heads, head_dim)
     rotary_dim = int(head_dim * share)

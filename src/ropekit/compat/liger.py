@@ -6,15 +6,14 @@ Rounding is stepwise, as in transformers, if the tables have q's dtype, and sing
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..axes import chunked
-from ..core.call import Call, Options
-from ..core.dispatch import run
-from ..core.validate import check_integer
+from ..call.call import Call, Options
+from ..call.validate import check_integer
+from ..torch_ops.router import run
 from ._shared import check_rank, check_tensors, same_dtype
 
 __all__ = [
@@ -72,8 +71,9 @@ def _first_columns(cos: Tensor, sin: Tensor, rotary_dim: int) -> tuple[Tensor, T
     return cos[..., : rotary_dim // 2], sin[..., : rotary_dim // 2]
 
 
-def _describe(settings: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> Call:
-    head_axis, rotary_dim, stepwise = settings
+def _describe(
+    head_axis: int, rotary_dim: int | None, stepwise: bool, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor
+) -> Call:
     check_tensors(q=q, cos=cos, sin=sin)
     check_integer("unsqueeze_dim", head_axis)
     if cos.dim() == q.dim():  # already unsqueezed
@@ -84,9 +84,10 @@ def _describe(settings: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor) -> 
     return Call(options, q, k, *_first_columns(cos, sin, rotary_dim))
 
 
-def _describe_planes(settings: Any, q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rows: Tensor) -> Call:
+def _describe_planes(
+    head_axis: int, sections: tuple[int, ...], q: Tensor, k: Tensor, cos: Tensor, sin: Tensor, rows: Tensor
+) -> Call:
     """The planes become one table, in which each axis of a token has its own row."""
-    head_axis, sections = settings
     check_integer("unsqueeze_dim", head_axis)
     if sin.shape != cos.shape:
         raise ValueError(f"sin has shape {list(sin.shape)}, expected that of cos, {list(cos.shape)}")

@@ -6,8 +6,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ..core.call import Call, Options
-from ..core.dispatch import run
+from ..call.call import Call, Options
+from ..torch_ops.router import run
 from ._shared import check_tensors, pairing, same_dtype
 
 __all__ = ["apply_rotary_pos_emb", "fused_rotary_emb"]
@@ -55,8 +55,9 @@ def apply_rotary_pos_emb(
     return new_q if q_embed is None else q_embed, new_k if k_embed is None else k_embed
 
 
-def _describe_fused(settings: Any, q: Tensor, k: Any, positions: Any, inv_freq: Any, q_out: Any, k_out: Any) -> Call:
-    factor, inplace = settings
+def _describe_fused(
+    factor: float, inplace: bool, q: Tensor, k: Any, positions: Any, inv_freq: Any, q_out: Any, k_out: Any
+) -> Call:
     check_tensors(position_ids=positions, inv_freq=inv_freq)
     if not isinstance(factor, (int, float)) or not factor > 0:
         raise ValueError(f"scaling_factor is {factor!r}, expected a positive number")
@@ -64,8 +65,9 @@ def _describe_fused(settings: Any, q: Tensor, k: Any, positions: Any, inv_freq: 
     return Call(options, q, k, positions=positions, inv_freq=inv_freq, q_out=q_out, k_out=k_out)
 
 
-def _describe_tables(settings: Any, q: Tensor, k: Any, cos: Tensor, sin: Tensor, q_out: Any, k_out: Any) -> Call:
-    complex_mode, inplace = settings
+def _describe_tables(
+    complex_mode: bool, inplace: bool, q: Tensor, k: Any, cos: Tensor, sin: Tensor, q_out: Any, k_out: Any
+) -> Call:
     check_tensors(q=q, cos=cos, sin=sin)
     if cos.dim() == q.dim():  # a batch of one
         cos, sin = cos.squeeze(0), sin.squeeze(0)

@@ -3,30 +3,43 @@
 from __future__ import annotations
 
 import functools
-import struct
 from collections.abc import Sequence
 
 import torch
 
-from ...core.call import HEADED
-from ...core.layout import Binder, Launch, Layout
+from ...call.layout import Binder, Launch, Layout
+from .. import PastLimit
 from . import jit, kernel, threads
 from .variant import Variant, split
 
+# fmt: off
+IMPLEMENTS = {
+    "head_axis", "rotary_dim", "q_start", "k_start", "pairing", "out_pairing", "axes", "frequencies",
+    "position_divisor", "inverse", "transpose", "stepwise", "inplace", "keep_k", "out_dtype", "eps", "weight_offset",
+    "q", "k", "v", "cos", "sin", "positions", "offsets", "inv_freq", "q_weight", "k_weight", "q_out", "k_out", "v_out",
+    "k_cache", "v_cache", "slots", "k_scale", "v_scale", "q_grad", "k_grad", "q_sums", "k_sums",
+    "q_out_scale", "k_out_scale", "v_out_scale",
+    "float16", "bfloat16", "float32", "float64", "int32", "int64", "float8_e4m3fn", "float8_e5m2",
+}
+# fmt: on
 MAX_HEAD_DIM = 4096  # A few copies of a head must fit a thread's stack.
 
 
-def prepare(layout: Layout) -> Binder | str:
-    """A layout's kernel, or the reason why it is left to the reference."""
-    if reason := _unsupported(layout):
-        return reason
-    if "q_grad" in layout.views:  # The gradient goes through the rotation's transpose.
+def prepare(layout: Layout) -> Binder:
+    _check_limits(layout)
+    if layout.is_backward():  # The gradient goes through the rotation's transpose.
         layout = layout._replace(options=layout.options._replace(transpose=not layout.options.transpose))
-    variant, fixed = split(layout, threads.POOL_ADDRESS, threads.grain(layout))
-    function, pack = _compiled(variant), struct.Struct(f"{1 + len(layout.views)}q").pack
+    variant, pack = split(layout, threads.POOL_ADDRESS, threads.grain(layout))
+    function = _compiled(variant)
 
-    def bind(addresses: Sequence[int], stream: int, tokens: int) -> Launch:
-        return functools.partial(function, pack(tokens, *addresses) + fixed)
+    def bind(stream: int, numbers: Sequence[int]) -> Launch:
+        arguments = pack(numbers)
+
+        def launch() -> None:
+            if function(arguments):
+                raise IndexError("a position or a slot is out of range")
+
+        return launch
 
     return bind
 
@@ -36,12 +49,11 @@ def _compiled(variant: Variant) -> jit.Kernel:
     return jit.load(kernel.source(variant))
 
 
-def _unsupported(layout: Layout) -> str | None:
+def _check_limits(layout: Layout) -> None:
     options, views = layout.options, layout.views
-    if any(view.shape[-1] > MAX_HEAD_DIM for name, view in views.items() if name in HEADED):
-        return f"the CPU kernel takes heads of at most {MAX_HEAD_DIM} values"
+    if any(view.shape[-1] > MAX_HEAD_DIM for view in layout.sides.values()):
+        raise PastLimit(f"the CPU kernel takes heads of at most {MAX_HEAD_DIM} values")
     if not jit.converts_float16() and any(view.dtype == torch.float16 for view in views.values()):
-        return "this processor has no instructions that convert float16"
-    if options.pairing == "across" and (options.eps is not None or options.out_pairing or "slots" in views):
-        return "the CPU kernel cannot combine pairs that span two tensors with a norm, a store or another pairing"
-    return None
+        raise PastLimit("this processor has no instructions that convert float16")
+    if options.pairing == "two_tensors" and (options.out_pairing or "slots" in views):
+        raise PastLimit("the CPU kernel cannot combine pairs that span two tensors with a store or another pairing")

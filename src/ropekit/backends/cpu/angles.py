@@ -33,7 +33,7 @@ def coefficients(args: Arguments, token: Token, start: Value, lanes: int) -> lis
         )
         values = [cos1, sin2, cos2, sin1] if variant.transpose else [cos1, sin1, cos2, sin2]
     if variant.stepwise and "cos" not in args:
-        values = [formats.rounded(value, args.operands["q"].dtype) for value in values]
+        values = [formats.rounded(value, args.dtype) for value in values]
     values = [value.to(args.kind) for value in values]
     values[1::2] = [_negated(sin, args.get("negate_sin")) for sin in values[1::2]]
     return values

@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from ...core.call import FP8
+from ...call.operands import FP8
 from .ir import Value
 
 _BFLOAT16_NAN = 0xFFFF  # what PyTorch's vectorised cast makes of every NaN

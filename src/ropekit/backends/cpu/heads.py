@@ -18,14 +18,14 @@ PREFETCH_DISTANCE = 4096
 MAX_PREFETCHED = 1024  # bytes of a head; the processor sees longer runs coming by itself
 
 
-class Heads:
+class TokenHeads:
     def __init__(self, args: Arguments, index: Value) -> None:
         self.args, self.f, self.variant = args, args.f, args.variant
         self.token = Token(args, index)
         ends = self.variant.pairing, self.variant.out_pairing
         self.source_pairing, self.result_pairing = ends[::-1] if self.variant.transpose else ends
         # Where bfloat16 need not be split into even and odd elements, doing so still saves every shuffle.
-        self.split = args.operands["q"].dtype == torch.bfloat16 and "interleaved" not in ends
+        self.split = args.dtype == torch.bfloat16 and "interleaved" not in ends
         self.places = {name: self._place(name) for name in "kv" if f"{name}_cache" in args}
         self.coefficients: list[Row] = []
         for start, lanes, split in self._pair_blocks():
@@ -36,7 +36,7 @@ class Heads:
 
     def forward(self) -> None:
         args, row = self.args, self.token.row
-        if self.variant.pairing == "across":
+        if self.variant.pairing == "two_tensors":
             for head, q in self._each_head("q"):
                 self._prefetch("k", head)
                 self._rotate_pairs(Pairs(q, row("k", head)), Pairs(row("q_out", head), row("k_out", head)))
@@ -45,7 +45,7 @@ class Heads:
                 self._forward(name)
         if "v_out" in args:
             for head, v in self._each_head("v"):
-                copy(v, row("v_out", head), args.operands["v"].width)
+                self._write(v, row("v_out", head), "v_out_scale", head, args.operands["v"].width)
         if "v_cache" in args:
             with self.f.when(self._is_stored()):
                 for head, v in self._each_head("v"):
@@ -62,11 +62,14 @@ class Heads:
         if not kept and not cached:
             return
         for head, x in self._each_normed(name) if "eps" in args else self._each_head(name):
-            if kept:
+            quantised = f"{name}_out_scale" in args
+            if kept and not quantised:
                 result = self.token.row(f"{name}_out", head)
             else:
-                result = Row.scratch(self.f, args.operands["q_out"].dtype, operand.width)
-            self._rotate(name, x, result, rest_is_there=self.variant.inplace and kept and "eps" not in args)
+                result = Row.scratch(self.f, args.result_dtype, operand.width)
+            self._rotate(name, x, result, rest_is_there=name in self.variant.in_place and "eps" not in args)
+            if quantised:
+                self._write(result, self.token.row(f"{name}_out", head), f"{name}_out_scale", head, operand.width)
             if cached:
                 with self.f.when(self._is_stored()):
                     self._store(name, head, result)
@@ -74,7 +77,9 @@ class Heads:
     def _each_head(self, name: str, *span: Value) -> Iterator[tuple[Value, Row]]:
         start, stop = span or (0, self.args.get(f"{name}.shape", 0))
         for head in self.f.range(start, stop):
-            for walked in (name, f"{name}_grad") if self.variant.inplace else (name, f"{name}_grad", f"{name}_out"):
+            for walked in (
+                (name, f"{name}_grad") if name in self.variant.in_place else (name, f"{name}_grad", f"{name}_out")
+            ):
                 if walked in self.args:
                     self._prefetch(walked, head)
             yield head, self.token.row(name, head)
@@ -130,7 +135,7 @@ class Heads:
         )
 
     def _rotate_pairs(self, source: Pairs, result: Pairs) -> None:
-        dtype = self.args.operands["q"].dtype
+        dtype = self.args.dtype
 
         def step(x: Value) -> Value:
             return formats.rounded(x, dtype) if self.variant.stepwise else x
@@ -178,11 +183,13 @@ class Heads:
         return self.token.row("slots").load().test(">=", 0)
 
     def _store(self, name: str, head: Value, x: Row) -> None:
-        args, width = self.args, self.args.operands[name].width
         cache = self.token.row(f"{name}_cache", *self.places[name], head)
-        if f"{name}_scale" not in args:
-            copy(x, cache, width)
+        self._write(x, cache, f"{name}_scale", head, self.args.operands[name].width)
+
+    def _write(self, x: Row, destination: Row, scale_name: str, head: Value, width: int) -> None:
+        if scale_name not in self.args:
+            copy(x, destination, width)
             return
-        scale = self.token.row(f"{name}_scale").load(head).to(formats.float_kind(x.dtype))
+        scale = self.token.row(scale_name).load(head).to(formats.float_kind(x.dtype))
         for start, lanes in self.f.blocks(width, LANES):
-            cache.store(start, x.load(start, lanes) / scale)
+            destination.store(start, x.load(start, lanes) / scale)

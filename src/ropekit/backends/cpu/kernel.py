@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from . import formats, ir
-from .heads import Heads
+from .heads import TokenHeads
 from .ir import Function, Value
 from .rows import LANES
 from .variant import Arguments, Token, Variant
@@ -60,14 +60,14 @@ def _work(variant: Variant) -> Function:
     f = Function("internal void @work(i64 %begin, i64 %end, ptr %arguments)")
     args = Arguments(variant, Value(f, "ptr", 1, "%arguments"))
     for share in f.range(Value(f, "i64", 1, "%begin"), Value(f, "i64", 1, "%end")):
-        if "q_grad" not in args:
-            Heads(args, share).forward()
+        if "q_grad" not in args and "k_grad" not in args:
+            TokenHeads(args, share).forward()
             continue
         _zero_sums(args, share)
         tokens, shares = args.get("tokens"), _shares(args)
         start, stop = (share * tokens // shares, (share + 1) * tokens // shares) if _sums(args) else (share, share + 1)
         for index in f.range(start, stop):
-            Heads(args, index).backward(share)
+            TokenHeads(args, index).backward(share)
     f.write("ret void")
     return f
 

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import ctypes
 import os
-import sys
-from pathlib import Path
 
-import torch
-
-from ...core.layout import Layout
+from ...call.layout import Layout
+from ...call.private import native_library
 
 MIN_ELEMENTS_A_THREAD = 1 << 16  # Fewer take about as long as waking it.
 
 
 def _find_parallel_for() -> int | None:
     """The address of `torch_parallel_for`, which is part of PyTorch's stable C interface."""
-    library = Path(torch.__file__).parent / "lib" / "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__
     try:
-        return ctypes.cast(ctypes.CDLL(str(library)).torch_parallel_for, ctypes.c_void_p).value
+        return ctypes.cast(ctypes.CDLL(native_library()).torch_parallel_for, ctypes.c_void_p).value
     except (OSError, AttributeError) as error:
         raise ImportError(f"PyTorch's thread pool was not found: {error}") from error
 
@@ -30,7 +26,7 @@ POOL_ADDRESS = ctypes.addressof(_parallel_for)
 
 def grain(layout: Layout) -> int:
     """The most tokens that stay on the calling thread."""
-    elements = sum([view.shape[0] * view.shape[1] for name, view in layout.views.items() if name in ("q", "k", "v")])
+    elements = sum([view.shape[-2] * view.shape[-1] for view in layout.sides.values()])
     return max(1, MIN_ELEMENTS_A_THREAD // max(elements, 1))
 
 

@@ -2,22 +2,28 @@
 
 from __future__ import annotations
 
+import array
 import itertools
 import struct
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import torch
 
-from ...core.call import arithmetic_dtype, unpack_frequencies
-from ...core.layout import Layout, View
+from ...call.call import arithmetic_dtype
+from ...call.constants import unpack_frequencies
+from ...call.layout import Growing, Layout, View
+from ...call.operands import FP8, OPERANDS, PARTS, Form
 from . import formats
 from .ir import Value
 from .rows import Row
 
-_SCALARS = ("positions", "offsets", "slots", "k_scale", "v_scale")  # read an element at a time
+_SCALARS = (Form.POSITIONS, Form.INDEX, Form.SCALE)  # read an element at a time
 
 
-class Operand(NamedTuple):
+class Access(NamedTuple):
+    """What is compiled in about an operand."""
+
     name: str
     dtype: torch.dtype
     width: int  # of its last axis; 0 for those read an element at a time
@@ -27,7 +33,7 @@ class Operand(NamedTuple):
 class Variant(NamedTuple):
     """Numbers of tokens and heads, strides and the values of options are left out, so they compile nothing."""
 
-    operands: tuple[Operand, ...]
+    operands: tuple[Access, ...]
     arguments: tuple[tuple[str, int], ...]  # each one's name and number of 8-byte words
     pairs: int
     starts: tuple[int, int]  # q's and k's
@@ -35,14 +41,13 @@ class Variant(NamedTuple):
     out_pairing: str
     transpose: bool
     stepwise: bool
-    inplace: bool
-    stacked_axes: bool
+    in_place: tuple[str, ...]
 
 
-def split(layout: Layout, pool_address: int, grain: int) -> tuple[Variant, bytes]:
-    """A layout's variant, and the arguments that follow each launch's number of tokens and addresses."""
+def split(layout: Layout, pool_address: int, grain: int) -> tuple[Variant, Callable[[Sequence[int]], bytes]]:
+    """A layout's variant, and a function that packs a `Binder`'s numbers and the rest into its arguments."""
     options = layout.options
-    integers: dict[str, tuple[int, ...]] = {
+    integers: dict[str, tuple[int | Growing, ...]] = {
         "pool": (pool_address,),
         "grain": (grain,),
         "token_shape": layout.token_shape,
@@ -55,15 +60,15 @@ def split(layout: Layout, pool_address: int, grain: int) -> tuple[Variant, bytes
     if options.axes is not None:
         integers["axes"] = options.axes
     floats: dict[str, tuple[float, ...]] = {"position_divisor": (options.position_divisor,)}
-    if options.eps is not None:
-        floats["eps"], floats["weight_offset"] = (options.eps,), (options.weight_offset,)
+    if options.has_norm():
+        floats["eps"], floats["weight_offset"] = (options.eps or 0.0,), (options.weight_offset,)
     if options.frequencies is not None:
         floats["frequencies"], factor = unpack_frequencies(options.frequencies)
         floats["factor"] = (factor,)
 
     sizes = [(name, len(values)) for name, values in (*integers.items(), *floats.items())]
     variant = Variant(
-        operands=tuple([_operand(name, view) for name, view in layout.views.items()]),
+        operands=tuple([_access(name, view) for name, view in layout.views.items()]),
         arguments=(("tokens", 1), *[(name, 1) for name in layout.views], *sizes),
         pairs=layout.pairs,
         starts=(options.q_start, options.k_start),
@@ -71,17 +76,32 @@ def split(layout: Layout, pool_address: int, grain: int) -> tuple[Variant, bytes
         out_pairing=options.out_pairing or options.pairing,
         transpose=options.transpose,
         stepwise=options.stepwise,
-        inplace=options.inplace,
-        stacked_axes=layout.stacked_axes,
+        in_place=tuple(sorted(layout.in_place)),
     )
-    form = f"{sum(map(len, integers.values()))}q{sum(map(len, floats.values()))}d"
-    return variant, struct.pack(form, *itertools.chain(*integers.values(), *floats.values()))
+    return variant, _packer(layout, [*itertools.chain(*integers.values())], [*itertools.chain(*floats.values())])
 
 
-def _operand(name: str, view: View) -> Operand:
-    if name in _SCALARS:
-        return Operand(name, view.dtype, 0, False)
-    return Operand(name, view.dtype, view.shape[-1], view.strides[-1] == 1 or view.shape[-1] == 1)
+def _packer(layout: Layout, integers: list[int | Growing], floats: list[float]) -> Callable[[Sequence[int]], bytes]:
+    count = 1 + len(layout.views)  # the tokens and the addresses
+    fixed = [0 if isinstance(value, Growing) else value for value in integers]
+    template = bytes(8 * count) + struct.pack(f"{len(fixed)}q{len(floats)}d", *fixed, *floats)
+    growing = [(count + i, count + layout.growing.index(x)) for i, x in enumerate(integers) if isinstance(x, Growing)]
+    pack_into = struct.Struct(f"{count}q").pack_into
+
+    def pack(numbers: Sequence[int]) -> bytes:
+        arguments = array.array("q", template)
+        pack_into(arguments, 0, *numbers[:count])
+        for place, source in growing:
+            arguments[place] = numbers[source]
+        return arguments.tobytes()
+
+    return pack
+
+
+def _access(name: str, view: View) -> Access:
+    if OPERANDS[name].form in _SCALARS:
+        return Access(name, view.dtype, 0, False)
+    return Access(name, view.dtype, view.shape[-1], view.strides[-1] == 1 or view.shape[-1] == 1)
 
 
 class Arguments:
@@ -91,8 +111,11 @@ class Arguments:
         self.variant, self.f = variant, pointer.f
         self.operands = {operand.name: operand for operand in variant.operands}
         self.sizes = dict(variant.arguments)
-        result = self.operands["q"].dtype if variant.stepwise else self.operands["q_out"].dtype
-        self.arithmetic = arithmetic_dtype(self.operands["q"].dtype, result)
+        side = "q" if "q" in self.operands else "k"
+        self.dtype = self.operands[side].dtype  # of q and k
+        result = self.operands.get(PARTS[side]["out"], self.operands[side]).dtype
+        self.result_dtype = self.dtype if result in FP8 else result
+        self.arithmetic = arithmetic_dtype(self.dtype, None if variant.stepwise else self.result_dtype)
         self.kind = formats.float_kind(self.arithmetic)
         self._pointer = pointer
         self._offsets = dict(zip(self.sizes, itertools.accumulate(self.sizes.values(), initial=0), strict=False))
@@ -138,8 +161,6 @@ class Token:
         for axis, index in enumerate(indices):
             offset += index * args.get(f"{name}.strides", axis)
         pointer = args.get(name, kind="ptr").at(offset, formats.storage_kind(operand.dtype))
-        if name == "positions" and args.variant.stacked_axes:
-            return Row.at(pointer, operand.dtype, args.get("tokens"))
         strided = not operand.dense and args.sizes[f"{name}.strides"] > 0
         return Row.at(pointer, operand.dtype, args.get(f"{name}.strides", -1) if strided else None)
 

@@ -8,7 +8,7 @@ import triton
 import triton.language as tl
 
 from .casts import narrow
-from .spec import Operand, Tokens
+from .spec import Strided, Tokens
 
 
 @triton.constexpr_function
@@ -39,7 +39,7 @@ def rows_of(group: tl.tensor, block: tl.tensor, tokens: Tokens, H: tl.constexpr,
 
 
 @triton.jit
-def at_token(operand: Operand, index: tl.tuple) -> tl.tensor:
+def at_token(operand: Strided, index: tl.tuple) -> tl.tensor:
     pointer = operand.pointer
     for axis in tl.static_range(len(index)):
         pointer += index[axis] * operand.token_strides[axis]
@@ -47,8 +47,41 @@ def at_token(operand: Operand, index: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def at_head(operand: Operand, index: tl.tuple, head: tl.tensor) -> tl.tensor:
+def at_head(operand: Strided, index: tl.tuple, head: tl.tensor) -> tl.tensor:
     return at_token(operand, index) + head * operand.strides[0]
+
+
+@triton.jit
+def at_slot(cache: Strided, slot: tl.tensor, tokens: Tokens, head: tl.tensor, H: tl.constexpr) -> tl.tensor:
+    if H.paged:
+        slot, page_size = slot.to(tl.uint64), tl.cast(tokens.page_size, tl.uint64)
+        place = (slot // page_size).to(tl.int64) * cache.strides[0]
+        place += (slot % page_size).to(tl.int64) * cache.strides[1]
+    else:
+        place = slot * cache.strides[1]
+    return cache.pointer + place + head * cache.strides[2]
+
+
+@triton.jit
+def heads_that_exist(head: tl.tensor, live: tl.tensor, H: tl.constexpr) -> tl.tuple:
+    """`live` for each turn. Only a norm across heads has turns that reach past the last head."""
+    REPEAT: tl.constexpr = H.repeat
+    lives: tl.tuple = ()
+    for turn in tl.static_range(REPEAT):
+        lives = lives + (live & (head + turn * H.step < H.heads) if (turn + 1) * H.step > H.heads else live,)
+    return lives
+
+
+@triton.jit
+def columns_that_exist(H: tl.constexpr) -> tl.tuple:
+    """For each part of a whole head."""
+    END: tl.constexpr = H.start + 2 * H.pairs
+    exists: tl.tuple = (columns(H.pairs, 1)[1], columns(H.pairs, 1)[1])
+    if H.start > 0:
+        exists = exists + (columns(H.start, 1)[1],)
+    if H.dim > END:
+        exists = exists + (columns(H.dim - END, 1)[1],)
+    return exists
 
 
 @triton.jit
@@ -91,7 +124,7 @@ def store_span(
 def load_pairs(
     row: tl.tensor, stride: tl.tensor, live: tl.tensor, START: tl.constexpr, ADJACENT: tl.constexpr, S: tl.constexpr
 ) -> tl.tuple:
-    PAIRS: tl.constexpr = S.q.pairs
+    PAIRS: tl.constexpr = S.pairs
     if ADJACENT:
         both = load_span(row, stride, live, START, 2 * PAIRS, S.vector)
         first, second = tl.split(tl.reshape(both, (both.shape[0], padded(PAIRS), 2)))

@@ -9,7 +9,7 @@ import math
 import triton
 import triton.language as tl
 
-from .access import at_token, columns, load_pairs, load_span
+from .access import at_head, at_token, columns, load_pairs, load_span
 from .casts import constant, divide, narrow, widen
 from .spec import Angles
 
@@ -19,12 +19,12 @@ TAU = tl.constexpr(2 * math.pi)
 @triton.jit
 def load_constants(angles: Angles, index: tl.tuple, live: tl.tensor, S: tl.constexpr) -> tl.tuple:
     """Each pair's turns and axis, [rows, pairs]. No kernel writes them, so they may be read before the wait."""
-    pair, exists = columns(S.q.pairs, S.pair_vector)
+    pair, exists = columns(S.pairs, S.pair_vector)
     pair = tl.broadcast_to(pair, (live.shape[0], pair.shape[1]))
     low, high, axis = pair, pair, pair
     if angles.turns is not None:
         low = tl.load(angles.turns + pair, exists, other=0)
-        high = tl.load(angles.turns + S.q.pairs + pair, exists, other=0)
+        high = tl.load(angles.turns + S.pairs + pair, exists, other=0)
     if angles.axes is not None:
         axis = tl.load(angles.axes + pair, exists, other=0)
     return low, high, axis
@@ -63,33 +63,40 @@ def coefficients(
     constants: tl.tuple,
     positions: tl.tuple,
     index: tl.tuple,
-    live: tl.tensor,
+    head: tl.tensor,
+    lives: tl.tuple,
     DTYPE: tl.constexpr,
+    H: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tuple:
-    """cos for the first and second member of each pair, then sin for them."""
+    """For each turn: cos for the first and second member of each pair, then sin for them."""
     if angles.cos is None:
-        cos1, sin1 = _computed(angles, constants, positions, live, S)
+        cos, sin = _computed(angles, constants, positions, lives[0], S)
         if S.factor != 1:
-            cos1, sin1 = cos1 * constant(S.factor, S), sin1 * constant(S.factor, S)
+            cos, sin = cos * constant(S.factor, S), sin * constant(S.factor, S)
         if S.stepwise:
-            cos1, sin1 = widen(narrow(cos1, DTYPE, S), S), widen(narrow(sin1, DTYPE, S), S)
-        cos2, sin2 = cos1, sin1
-    elif angles.positions is None:
-        cos1, cos2 = _table_row(at_token(angles.cos, index), angles.cos.strides[1], live, S)
-        sin1, sin2 = _table_row(at_token(angles.sin, index), angles.sin.strides[1], live, S)
-    else:
-        cos1, cos2, sin1, sin2 = _looked_up(angles, constants[2], positions, live, S)
-    if S.transpose:
-        sin1, sin2 = sin2, sin1
-    return cos1, cos2, sin1, sin2
+            cos, sin = widen(narrow(cos, DTYPE, S), S), widen(narrow(sin, DTYPE, S), S)
+        angle: tl.tuple = (cos, cos, sin, sin)
+    elif angles.positions is not None:
+        angle = _looked_up(angles, constants[2], positions, lives[0], S)
+    elif not S.angles_by_head:
+        angle = _table_row(at_token(angles.cos, index), angles.cos.strides[1], lives[0], S)
+        angle = angle + _table_row(at_token(angles.sin, index), angles.sin.strides[1], lives[0], S)
+    turns: tl.tuple = ()
+    for turn in tl.static_range(len(lives)):
+        if S.angles_by_head:
+            own = head + turn * H.step
+            angle = _table_row(at_head(angles.cos, index, own), angles.cos.strides[1], lives[turn], S)
+            angle = angle + _table_row(at_head(angles.sin, index, own), angles.sin.strides[1], lives[turn], S)
+        turns = turns + (angle,)
+    return turns
 
 
 @triton.jit
 def _table_row(row: tl.tensor, stride: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tuple:
     """Zeros for rows that are not live."""
     if not S.table_per_element:
-        first = load_span(row, stride, live, 0, S.q.pairs, S.pair_vector)
+        first = load_span(row, stride, live, 0, S.pairs, S.pair_vector)
         second = first
     else:
         first, second = load_pairs(row, stride, live, 0, S.table_adjacent, S)
@@ -127,7 +134,7 @@ def _computed(angles: Angles, constants: tl.tuple, positions: tl.tuple, live: tl
         angle = ((position.to(tl.int64) * turns) >> 32).to(tl.int32).to(tl.float32) * (TAU / 2**32)
     else:
         row = tl.broadcast_to(angles.inv_freq.pointer, (live.shape[0], 1))
-        inv_freq = load_span(row, angles.inv_freq.strides[0], live, 0, S.q.pairs, S.pair_vector)
+        inv_freq = load_span(row, angles.inv_freq.strides[0], live, 0, S.pairs, S.pair_vector)
         if inv_freq.dtype != tl.float64:
             inv_freq = widen(inv_freq, S).to(tl.float32)
         position = position.to(inv_freq.dtype)

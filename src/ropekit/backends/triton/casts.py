@@ -1,4 +1,4 @@
-"""Device functions: conversions that round to nearest even on every target."""
+"""Device functions: conversions and arithmetic that round to nearest even on every target."""
 
 import triton
 import triton.language as tl
@@ -34,6 +34,17 @@ def narrow(x: tl.tensor, DTYPE: tl.constexpr, S: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def product(a: tl.tensor, b: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """Rounded before it is added. CUDA 12.9's assembler fuses paired float32 instructions even if told not to."""
+    if S.pairs_floats and not S.double:
+        a, b = tl.broadcast(a, b)
+        result = tl.inline_asm_elementwise("mul.rn.f32 $0, $1, $2;", "=f,f,f", [a, b], tl.float32, True, 1)
+    else:
+        result = a * b
+    return result
+
+
+@triton.jit
 def divide(a: tl.tensor, b: tl.tensor) -> tl.tensor:
     """Correctly rounded, which `/` is for float64 only."""
     a, b = tl.broadcast(a, b)
@@ -61,18 +72,43 @@ def divide_for_fp8(x: tl.tensor, scale: tl.tensor, S: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
-def to_fp8(x: tl.tensor, MANTISSA: tl.constexpr, S: tl.constexpr) -> tl.tensor:
-    """The bytes of float32 values as FP8 (e4m3fn or e5m2), saturated."""
-    if S.native_fp8:
-        byte = x.to(tl.float8e4nv if MANTISSA == 3 else tl.float8e5).to(tl.uint8, bitcast=True)
+def to_fp8(x: tl.tensor, FORMAT: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """The bytes of float32 values as FP8, saturated."""
+    if S.native_fp8 and not FORMAT.fnuz:
+        byte = x.to(tl.float8e4nv if FORMAT.mantissa == 3 else tl.float8e5).to(tl.uint8, bitcast=True)
     else:
-        BIAS: tl.constexpr = 7 if MANTISSA == 3 else 15
-        DROPPED: tl.constexpr = 23 - MANTISSA
-        size = tl.minimum(tl.abs(x), 448.0 if MANTISSA == 3 else 57344.0)
+        DROPPED: tl.constexpr = 23 - FORMAT.mantissa
+        size = tl.minimum(tl.abs(x), FORMAT.largest)
         bits = size.to(tl.int32, bitcast=True)
         rounded = (bits + ((1 << (DROPPED - 1)) - 1) + ((bits >> DROPPED) & 1)) >> DROPPED
         # Adding this power of two leaves a subnormal's rounded mantissa in the lowest bits.
-        subnormal = (size + 1.0 * (1 << (24 - BIAS - MANTISSA))).to(tl.int32, bitcast=True) & 0x7F
-        code = tl.where(size < 1.0 / (1 << (BIAS - 1)), subnormal, rounded - ((127 - BIAS) << MANTISSA))
-        byte = (tl.where(x == x, code, 0x7F) | ((x.to(tl.int32, bitcast=True) >> 24) & 0x80)).to(tl.uint8)
+        subnormal = (size + 1.0 * (1 << (24 - FORMAT.bias - FORMAT.mantissa))).to(tl.int32, bitcast=True) & 0x7F
+        is_subnormal = size < 1.0 / (1 << (FORMAT.bias - 1))
+        code = tl.where(is_subnormal, subnormal, rounded - ((127 - FORMAT.bias) << FORMAT.mantissa))
+        sign = (x.to(tl.int32, bitcast=True) >> 24) & 0x80
+        if FORMAT.fnuz:
+            byte = tl.where(x == x, tl.where(code == 0, 0, code | sign), 0x80).to(tl.uint8)
+        else:
+            byte = (tl.where(x == x, code, 0x7F) | sign).to(tl.uint8)
     return byte
+
+
+@triton.jit
+def from_fp8(byte: tl.tensor, FORMAT: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """The float32 values of FP8 bytes."""
+    if S.native_fp8 and not FORMAT.fnuz:
+        x = byte.to(tl.float8e4nv if FORMAT.mantissa == 3 else tl.float8e5, bitcast=True).to(tl.float32)
+    else:
+        code = byte.to(tl.int32) & 0x7F
+        normal = ((code + ((127 - FORMAT.bias) << FORMAT.mantissa)) << (23 - FORMAT.mantissa)).to(
+            tl.float32, bitcast=True
+        )
+        subnormal = code.to(tl.float32) * (1.0 / (1 << (FORMAT.bias - 1 + FORMAT.mantissa)))
+        size = tl.where(code < (1 << FORMAT.mantissa), subnormal, normal)
+        if FORMAT.fnuz:
+            size = tl.where(byte == 0x80, float("nan"), size)
+        else:
+            is_infinite = code == (0x7C if FORMAT.mantissa == 2 else -1)
+            size = tl.where(size > FORMAT.largest, tl.where(is_infinite, float("inf"), float("nan")), size)
+        x = (size.to(tl.int32, bitcast=True) | ((byte.to(tl.int32) & 0x80) << 24)).to(tl.float32, bitcast=True)
+    return x

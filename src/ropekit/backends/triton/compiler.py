@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from typing import Any
 
@@ -15,6 +16,8 @@ from .program import Parameter, Program, leaves, map_leaves
 
 _compiled: dict[tuple[Any, ...], Any] = {}
 _lock = threading.Lock()
+if hasattr(os, "register_at_fork"):  # A child must not inherit the lock held.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 @functools.cache

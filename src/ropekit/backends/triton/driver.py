@@ -10,17 +10,19 @@ import ctypes
 import functools
 import re
 import struct
-import sys
 from collections.abc import Iterator, Sequence
 from ctypes import byref, c_void_p
 from typing import Any
 
 import torch
 
-from ...core.layout import Launch
+from ...call.constants import gpu_driver
+from ...call.layout import Launch
+from ...call.private import current_cuda_device
 
 SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters.
 DEFAULT_SHARED_BYTES = 48 * 1024
+_METADATA = ("global_scratch_size", "profile_scratch_size", "num_ctas", "num_warps", "shared", "launch_pdl", "name")
 
 # One buffer holds a launch: CUlaunchConfig, a CUlaunchAttribute, the `extra` list, the parameters' size, and them.
 _HEADER = "<7I4xQQI4x" + "I4xi60x" + "5Q" + "Q"
@@ -29,17 +31,11 @@ _PROGRAMMATIC_STREAM_SERIALIZATION = 6
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
 
 
-@functools.cache
-def _library() -> ctypes.CDLL:
-    # CDLL releases the GIL, which matters when a launch blocks on a full queue.
-    return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
-
-
 def _call(name: str, *arguments: Any) -> None:
-    status = getattr(_library(), name)(*arguments)
+    status = getattr(gpu_driver(), name)(*arguments)
     if status:
         message = ctypes.c_char_p()
-        _library().cuGetErrorString(status, byref(message))
+        gpu_driver().cuGetErrorString(status, byref(message))
         raise RuntimeError(f"CUDA error {status} in {name}: {(message.value or b'unknown').decode()}")
 
 
@@ -66,6 +62,8 @@ def unsupported(compiled: Any, parameters: int) -> str | None:
     metadata = compiled.metadata
     if metadata.target.backend != "cuda":
         return "it is not an NVIDIA kernel"
+    if "ptx" not in compiled.asm or not all(hasattr(metadata, name) for name in _METADATA):
+        return "Triton kept no PTX, or describes the kernel in another way"
     entry = re.search(r"\.entry[^(]*\(([^)]*)\)", compiled.asm["ptx"])
     if not entry or re.findall(r"\.param\s+\.[a-z](\d+)", entry[1]) != ["64"] * (parameters + SCRATCH_POINTERS):
         return "its parameters are not laid out as expected"
@@ -88,6 +86,7 @@ class DriverKernel:
         with _on_device(index):
             _call("cuModuleLoadData", byref(module), compiled.asm["cubin"])
             _call("cuModuleGetFunction", byref(self.function), module, compiled.metadata.name.encode())
+        self.handle = c_void_p.from_param(self.function.value)  # ctypes would convert it on each call.
         self.index = index
         self.several_devices = torch.cuda.device_count() > 1
         self.threads, self.shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared
@@ -107,12 +106,12 @@ class DriverKernel:
             _BUFFER_POINTER, base + _PARAMETERS, _BUFFER_SIZE, base + _SIZE, _END,
             self.size, *values,
         )  # fmt: skip
-        arguments = (byref(buffer), self.function, None, byref(buffer, _EXTRA))
-        launch_kernel, index, several_devices = _library().cuLaunchKernelEx, self.index, self.several_devices
+        arguments = (byref(buffer), self.handle, None, byref(buffer, _EXTRA))
+        launch_kernel, index, several_devices = gpu_driver().cuLaunchKernelEx, self.index, self.several_devices
 
         def launch() -> None:
             # The direct attempt also fails, harmlessly, on a thread that has no CUDA context yet.
-            if (several_devices and torch._C._cuda_getDevice() != index) or launch_kernel(*arguments):
+            if (several_devices and current_cuda_device() != index) or launch_kernel(*arguments):
                 with _on_device(index):
                     _call("cuLaunchKernelEx", *arguments)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 import threading
 import warnings
@@ -10,64 +11,83 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import triton
 import triton.language as tl
 
-from ...core.constants import constant
-from ...core.layout import Launch, Layout
+from ...call.constants import constant
+from ...call.layout import Growing, Launch, Layout
+from .. import Broken, PastLimit
 from . import driver, tiles
 from .compiler import compile_program, target_of
 from .program import VECTOR_BYTES, Parameter, Program, build, host_constants
 
-MAX_BLOCKS = 2**31 - 1
+MAX_BLOCKS, MAX_HIP_THREADS = 2**31 - 1, 2**32 - 1
+MAX_HEAD_DIM = 8192
+MAX_VALUES_ACROSS_HEADS = 32_768  # They must fit one block's registers. MiniMax-M2 has 6144.
 Starter = Callable[[int, int, Sequence[int]], Launch]  # blocks, stream, the parameters' values
 
 _interpreter_lock = threading.Lock()
+_failures: dict[torch.device, str] = {}  # the first of each device, so that one warning covers them all
 
 
 class Launcher:
     """The `Binder` of one layout."""
 
     def __init__(self, layout: Layout) -> None:
+        for side, view in layout.sides.items():
+            if view.shape[-1] > MAX_HEAD_DIM:
+                raise PastLimit(f"the GPU kernel takes heads of at most {MAX_HEAD_DIM} values")
+            if layout.options.across_heads and side != "v" and math.prod(view.shape[-2:]) > MAX_VALUES_ACROSS_HEADS:
+                raise PastLimit(f"the GPU kernel normalises across at most {MAX_VALUES_ACROSS_HEADS} values of a token")
         self.layout = layout
-        self.constants = {
-            name: constant(values, dtype, layout.device).data_ptr()
-            for name, (values, dtype) in host_constants(layout).items()
-        }
-        self.variants: dict[tuple[int, ...], list[tuple[float, Variant]]] = {}
+        self.constants = {name: constant(*typed, layout.device) for name, typed in host_constants(layout).items()}
+        self._addresses = slice(1, 1 + len(layout.views))
+        self._kernels: dict[tuple[int, ...], list[tuple[float, TileKernel]]] = {}
 
-    def __call__(self, addresses: Sequence[int], stream: int, tokens: int) -> Launch:
-        remainders = tuple([address % VECTOR_BYTES for address in addresses])
-        if remainders not in self.variants:
-            # Every size's tile is compiled now, so that no later token count stalls a server or a graph capture.
-            misaligned = dict(zip(self.layout.views, remainders, strict=True))
-            self.variants[remainders] = [
-                (limit, Variant(self, misaligned, tile)) for limit, tile in tiles.tiles_for(self.layout)
-            ]
-        for limit, variant in self.variants[remainders]:  # noqa: B007
+    def __call__(self, stream: int, numbers: Sequence[int]) -> Launch:
+        tokens = numbers[0]
+        key = (tokens < 2**31, *[address % VECTOR_BYTES for address in numbers[self._addresses]])
+        for limit, kernel in self._kernels.get(key) or self._compile(key):  # noqa: B007
             if tokens <= limit:
                 break
-        blocks = (variant.chunks or -(-tokens // variant.group)) * variant.blocks
-        if blocks > MAX_BLOCKS:
+        numbers = (*numbers, *kernel.fixed)
+        blocks = (numbers[kernel.chunks] or -(-tokens // kernel.group)) * kernel.blocks
+        if blocks > kernel.most_blocks:
             raise ValueError(f"{tokens} tokens need {blocks} blocks, more than one launch can have; split the call")
-        return (
-            variant.start(blocks, stream, variant.arrange((tokens, *addresses, *variant.numbers))) if blocks else bool
-        )
+        return kernel.start(blocks, stream, kernel.arrange(numbers))
+
+    def _compile(self, key: tuple[int, ...]) -> list[tuple[float, TileKernel]]:
+        """Every size's tile at once, so that no later token count stalls a server or a graph capture."""
+        small_index, misaligned = bool(key[0]), dict(zip(self.layout.views, key[1:], strict=True))
+        try:
+            kernels = [(n, TileKernel(self, misaligned, tile, small_index)) for n, tile in tiles.tiles_for(self.layout)]
+        except Exception as error:  # Another release of Triton, or a card that it does not know, can raise anything.
+            last_line = (str(error).strip().splitlines() or [""])[-1][:200]
+            reason = f"Triton {triton.__version__} cannot build the kernel here ({type(error).__name__}: {last_line})"
+            raise Broken(_failures.setdefault(self.layout.device, reason)) from error
+        self._kernels[key] = kernels
+        return kernels
 
 
-class Variant:
+class TileKernel:
     """A layout's kernel for one alignment and tile."""
 
-    def __init__(self, launcher: Launcher, misaligned: dict[str, int], tile: tiles.Tile) -> None:
-        device = launcher.layout.device
+    def __init__(self, launcher: Launcher, misaligned: dict[str, int], tile: tiles.Tile, small_index: bool) -> None:
+        layout, device = launcher.layout, launcher.layout.device
         target = None if device.type == "cpu" else target_of(device)
-        program = build(launcher.layout, misaligned, tile, target)
-        self.group, self.blocks, self.chunks = program.spec.group, program.spec.blocks, program.chunks
+        program = build(layout, misaligned, tile, target, small_index)
+        self.group, self.blocks = program.spec.group, program.spec.blocks
+        is_hip = target is not None and target.backend == "hip"
+        self.most_blocks = MAX_HIP_THREADS // (64 * program.warps) if is_hip else MAX_BLOCKS
 
-        per_call = ["tokens", *launcher.layout.views]
+        per_call: list[int | Growing | str] = ["tokens", *layout.views, *layout.growing]
         values = [parameter.value for parameter in program.parameters()]
-        fixed = [value for value in values if value not in per_call]
-        self.numbers = [launcher.constants[value] if isinstance(value, str) else value for value in fixed]
+        fixed = [value for value in dict.fromkeys([*values, program.chunks]) if value not in per_call]
+        self.fixed: list[Any] = [
+            launcher.constants[value].data_ptr() if isinstance(value, str) else value for value in fixed
+        ]
         self.arrange = operator.itemgetter(*map([*per_call, *fixed].index, values))
+        self.chunks = [*per_call, *fixed].index(program.chunks)  # where it is among the numbers
         self.start: Starter
         if target is None:
             self.start = functools.partial(_interpreted, program)
@@ -79,6 +99,8 @@ class Variant:
             return
         if target.backend == "cuda":
             warnings.warn(f"ropekit uses Triton's slower launcher for a kernel: {reason}", stacklevel=2)
+        with torch.cuda.device(device):
+            compiled[1, 1, 1]  # builds the launcher, which fails without a C compiler
         self.start = functools.partial(_through_triton, program, compiled, device)
 
 
@@ -107,9 +129,8 @@ def _interpreted(program: Program, blocks: int, stream: int, values: Sequence[in
 
     arguments = program.filled(scalar)
 
-    def launch() -> bool:
+    def launch() -> None:
         with _interpreter_lock, numpy.errstate(all="ignore"):
             program.kernel[(blocks,)](*arguments)
-        return False
 
     return launch

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import math
+import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,14 +11,21 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from ...core.call import unpack_frequencies
-from ...core.layout import Layout, View
-from . import kernels
-from .spec import Angles, Heads, HeadsSpec, Operand, Spec, Tokens
-from .tiles import Tile, moves_rest, widths_read
+from ...call.constants import fixed_point_turns, unpack_frequencies
+from ...call.layout import Growing, Layout, View, unit_of
+from ...call.operands import OPERANDS, PARTS, Form
+from .backward import norm_backward_kernel
+from .kernels import rotate_kernel
+from .spec import Angles, Fp8, SideArguments, SideSpec, Spec, Strided, Tokens
+from .tiles import Tile, heads_a_turn, moves_rest, widths_read
 
 VECTOR_BYTES = 16
-FP8_MANTISSAS = {torch.float8_e4m3fn: 3, torch.float8_e5m2: 2}
+FP8_FORMATS = {
+    torch.float8_e4m3fn: Fp8(3, 7, 448.0, fnuz=False),
+    torch.float8_e5m2: Fp8(2, 15, 57344.0, fnuz=False),
+    torch.float8_e4m3fnuz: Fp8(3, 8, 240.0, fnuz=True),
+    torch.float8_e5m2fnuz: Fp8(2, 16, 57344.0, fnuz=True),
+}
 TYPE_NAMES = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
@@ -26,15 +33,14 @@ TYPE_NAMES = {
     torch.float64: "fp64",
     torch.int32: "i32",
     torch.int64: "i64",
-    torch.float8_e4m3fn: "u8",
-    torch.float8_e5m2: "u8",
+    **dict.fromkeys(FP8_FORMATS, "u8"),
 }
 
 
 class Parameter:
-    """A 64-bit run-time argument: a number, or the name of an address or of "tokens"."""
+    """A 64-bit run-time argument: a number, a growing one, or the name of an address or of "tokens"."""
 
-    def __init__(self, value: int | str, type_name: str = "i64", divisibility: int = 1) -> None:
+    def __init__(self, value: int | Growing | str, type_name: str = "i64", divisibility: int = 1) -> None:
         self.value, self.type_name, self.divisibility = value, type_name, divisibility
 
 
@@ -42,7 +48,7 @@ class Program(NamedTuple):
     kernel: Any
     arguments: tuple[Any, ...]  # nested tuples of Parameters and compile-time values; the spec is the last
     warps: int
-    chunks: int  # 0 if there is a group of blocks for each group of tokens
+    chunks: int | Growing  # 0 if there is a group of blocks for each group of tokens
 
     @property
     def spec(self) -> Spec:
@@ -82,58 +88,52 @@ def host_constants(layout: Layout) -> dict[str, tuple[tuple[Any, ...], torch.dty
     return constants
 
 
-@functools.lru_cache(maxsize=16)  # Every tile of every new shape asks for them.
 def _turn_words(frequencies: str) -> tuple[int, ...]:
-    turns = [round(math.fmod(value / math.tau, 1) * 2**64) for value in unpack_frequencies(frequencies)[0]]
+    turns = fixed_point_turns(frequencies)
     return tuple([((value >> shift) + 2**31) % 2**32 - 2**31 for shift in (0, 32) for value in turns])
 
 
-def build(layout: Layout, misaligned: Mapping[str, int], tile: Tile, target: GPUTarget | None) -> Program:
+def build(
+    layout: Layout, misaligned: Mapping[str, int], tile: Tile, target: GPUTarget | None, small_index: bool = True
+) -> Program:
     """`misaligned` holds each address modulo 16 where that is not 0. No target stands for the interpreter."""
-    views, options = layout.views, layout.options
-    constants = host_constants(layout)
+    views, constants = layout.views, host_constants(layout)
+    spec, names = _spec(layout, misaligned, tile, target, small_index)
 
-    def operand(name: str) -> Operand | None:
-        if name not in views or (options.inplace and name in ("q_out", "k_out")):
-            return None
-        return _operand(name, views[name], misaligned.get(name, 0))
+    def strided(name: str) -> Strided | None:
+        return _strided(name, views[name], misaligned.get(name, 0)) if name in views else None
 
     def address(name: str) -> Parameter | None:
         return Parameter(name, f"*{TYPE_NAMES[constants[name][1]]}", VECTOR_BYTES) if name in constants else None
 
-    def heads(name: str) -> Heads | None:
-        return (
-            Heads(operand(name), *[operand(f"{name}_{part}") for part in Heads._fields[1:]]) if name in views else None
-        )
+    def side(name: str) -> SideArguments:
+        parts = {part: strided(PARTS[name].get(part, "")) for part in SideArguments._fields}
+        return SideArguments(**parts | ({"out": None} if name in layout.in_place else {}))
 
-    positions = operand("positions")
-    if positions and layout.stacked_axes:
-        positions = positions._replace(strides=(Parameter("tokens"),))
     angles = Angles(
-        cos=operand("cos"),
-        sin=operand("sin"),
+        cos=strided("cos"),
+        sin=strided("sin"),
         rows=Parameter(views["cos"].shape[0]) if "cos" in views and "positions" in views else None,
-        positions=positions,
-        offsets=operand("offsets"),
-        inv_freq=Operand(address("frequencies"), (), (1,)) if "frequencies" in constants else operand("inv_freq"),
+        positions=strided("positions"),
+        offsets=strided("offsets"),
+        inv_freq=Strided(address("frequencies"), (), (1,)) if "frequencies" in constants else strided("inv_freq"),
         turns=address("turns"),
         axes=address("axes"),
     )
-    backward = "q_grad" in views
-    sums = views.get("q_sums") or views.get("k_sums")
-    chunks = sums.shape[0] if sums else 0
+    chunks = next((view.shape[0] for name, view in views.items() if OPERANDS[name].form is Form.SUMS), 0)
     page_size = max([views[name].shape[1] for name in ("k_cache", "v_cache") if _is_paged(views.get(name))], default=1)
     tokens = Tokens(
         total=Parameter("tokens"),
         inner_sizes=tuple([Parameter(size) for size in layout.token_shape[1:]]),
-        slots=operand("slots"),
+        slots=strided("slots"),
         capacity=Parameter(math.prod(views["k_cache"].shape[:2])) if "k_cache" in views else None,
         # A cache for each request has a page size for each length, so only powers of two are compiled in.
         page_size=page_size if page_size == triton.next_power_of_2(page_size) else Parameter(page_size),
-        chunks=Parameter(chunks or "tokens") if backward else None,
+        chunks=Parameter(chunks or "tokens") if layout.is_backward() else None,
     )
-    arguments = (heads("q"), heads("k"), heads("v"), angles, tokens, _spec(layout, misaligned, tile, target))
-    return Program(kernels.norm_backward_kernel if backward else kernels.rotate_kernel, arguments, tile.warps, chunks)
+    sides = [*map(side, names), None, None][:3]
+    kernel = norm_backward_kernel if layout.is_backward() else rotate_kernel
+    return Program(kernel, (*sides, angles, tokens, spec), tile.warps, chunks)
 
 
 def _is_paged(cache: View | None) -> bool:
@@ -141,109 +141,139 @@ def _is_paged(cache: View | None) -> bool:
 
 
 def _is_double(layout: Layout) -> bool:
-    return any(layout.views[name].dtype == torch.float64 for name in ("q", "q_out", "q_grad") if name in layout.views)
+    heads = [view for name, view in layout.views.items() if OPERANDS[name].form in (Form.HEADS, Form.CACHE)]
+    return any(view.dtype == torch.float64 for view in heads)
 
 
 def _alignment(view: View, address: int) -> int:
     """In bytes, of every row of an operand."""
     if not view.strides or view.strides[-1] != 1:
         return view.dtype.itemsize
-    strides = [stride * view.dtype.itemsize for stride in (*view.token_strides, *view.strides[:-1])]
+    strides = [unit_of(stride) * view.dtype.itemsize for stride in (*view.token_strides, *view.strides[:-1])]
     return math.gcd(VECTOR_BYTES, address, *strides)
 
 
-def _operand(name: str, view: View, address: int) -> Operand:
+def _strided(name: str, view: View, address: int) -> Strided:
     # Only what vector accesses need is compiled in, so that other lengths and slices share a kernel.
-    vectors = name not in ("positions", "offsets", "slots", "k_scale", "v_scale")
+    form = OPERANDS[name].form
+    vectors = form not in (Form.POSITIONS, Form.INDEX, Form.SCALE)
     alignment = _alignment(view, address) if vectors else view.dtype.itemsize
     divisibility = max(alignment // view.dtype.itemsize, 1)
     strides: list[Any] = [Parameter(stride, divisibility=divisibility) for stride in view.strides]
-    if vectors and view.strides[-1] == 1:
-        strides[-1] = 1
-    if name not in ("cos", "sin") and len(strides) > 1 and view.strides[-2] in (0, view.shape[-1]):
+    if vectors and view.strides[-1] in (1, 2 if form is Form.TABLE else 1):  # A complex table has a stride of 2.
+        strides[-1] = view.strides[-1]
+    if form is not Form.TABLE and len(strides) > 1 and view.strides[-2] in (0, view.shape[-1]):
         strides[-2] = view.strides[-2]  # Adjacent heads then cost no arithmetic, and a shared weight one load.
-    return Operand(
+    if form is Form.SCALE and view.strides[0] == 0:
+        strides[0] = 0
+    return Strided(
         Parameter(name, f"*{TYPE_NAMES[view.dtype]}", alignment),
         tuple([Parameter(stride, divisibility=divisibility) for stride in view.token_strides]),
         tuple(strides),
     )
 
 
-def _heads_specs(layout: Layout, tile: Tile, threads: int) -> tuple[int, dict[str, HeadsSpec]]:
-    """The tokens in a group, and how blocks share out a group's q, k and v."""
-    views, options, pairs, widths = layout.views, layout.options, layout.pairs, widths_read(layout)
-    elements = threads * max(tile.bytes_a_thread // views["q"].dtype.itemsize, 2)
-    repeat = 1 if options.pairing == "across" else tile.repeat
-    repeats = {name: math.gcd(repeat, views[name].shape[0]) for name in widths}
-    steps = {name: views[name].shape[0] // repeats[name] for name in widths}
-    rows = {name: max(elements // (triton.next_power_of_2(widths[name]) * repeats[name]), 1) for name in widths}
+def _shares(layout: Layout, tile: Tile, threads: int) -> tuple[int, dict[str, tuple[int, int, int]]]:
+    """The tokens in a group, and each side's repeat, step and rows."""
+    options, shares = layout.options, {}
+    for side, width in widths_read(layout).items():
+        heads, itemsize = layout.sides[side].shape[-2], layout.sides[side].dtype.itemsize
+        rows = threads * max(tile.bytes_a_thread // itemsize, 2) // triton.next_power_of_2(width)
+        if options.across_heads and side != "v":
+            step = heads_a_turn(heads, tile.repeat)
+            shares[side] = -(-heads // step), step, max(rows, step)
+        else:
+            repeat = math.gcd(1 if options.pairing == "two_tensors" or options.across_heads else tile.repeat, heads)
+            shares[side] = repeat, heads // repeat, max(rows // repeat, 1)
+    if options.across_heads and layout.is_backward():  # A side's one block takes the whole group.
+        group = min(rows // step for _, step, rows in shares.values())
+        return group, {side: (repeat, step, group * step) for side, (repeat, step, _) in shares.items()}
     # The fewest tokens whose heads fill whole blocks, whatever the head counts are.
-    group = max(rows[name] // (1 if tile.by_head else math.gcd(rows[name], steps[name])) for name in widths)
-
-    specs = {}
-    for name in widths:
-        dim, cache = views[name].shape[1], views.get(f"{name}_cache")
-        start = {"q": options.q_start, "k": options.k_start, "v": 0}[name]
-        # Triton gives a part with fewer values than threads to several threads at once.
-        changed = [pairs] if options.eps is None else [pairs, start, dim - start - 2 * pairs]
-        shared = any(0 < rows[name] * part < threads for part in changed)
-        specs[name] = HeadsSpec(
-            repeat=repeats[name],
-            step=steps[name],
-            dim=dim,
-            rows=rows[name],
-            blocks=group * steps[name] // rows[name],
-            start=start,
-            pairs=0 if name == "v" else pairs,
-            moves_rest=moves_rest(layout, name),
-            inplace=options.inplace and name != "v" and f"{name}_out" in views,
-            fp8_mantissa=FP8_MANTISSAS.get(cache.dtype, 0) if cache else 0,
-            paged=_is_paged(cache),
-            fence=name != "v" and (shared or options.out_pairing not in (None, options.pairing)),
-        )
-    return group, specs
+    return max(rows // (1 if tile.by_head else math.gcd(rows, step)) for _, step, rows in shares.values()), shares
 
 
-def _spec(layout: Layout, misaligned: Mapping[str, int], tile: Tile, target: GPUTarget | None) -> Spec:
+def _side_spec(layout: Layout, side: str, group: int, threads: int, repeat: int, step: int, rows: int) -> SideSpec:
+    options, pairs, start = layout.options, layout.pairs, layout.start(side)
+    (heads, dim), out, cache = layout.sides[side].shape[-2:], layout.part(side, "out"), layout.part(side, "cache")
+    # Triton gives a part with fewer values than threads to several threads at once.
+    changed = [pairs, start, dim - start - 2 * pairs] if options.has_norm() else [pairs]
+    shared = any(0 < rows * part < threads for part in changed)
+    return SideSpec(
+        heads=heads,
+        repeat=repeat,
+        step=step,
+        dim=dim,
+        rows=rows,
+        blocks=group * step // rows,
+        start=start,
+        pairs=0 if side == "v" else pairs,
+        moves_rest=moves_rest(layout, side),
+        in_place=side in layout.in_place and out is not None,
+        out_fp8=FP8_FORMATS.get(out.dtype) if out else None,
+        cache_fp8=FP8_FORMATS.get(cache.dtype) if cache else None,
+        paged=_is_paged(cache),
+        fence=side != "v" and (shared or options.out_pairing not in (None, options.pairing)),
+    )
+
+
+def _spec(
+    layout: Layout, misaligned: Mapping[str, int], tile: Tile, target: GPUTarget | None, small_index: bool
+) -> tuple[Spec, list[str]]:
+    """The spec, and the names of the sides that the kernel is given."""
     views, options, pairs = layout.views, layout.options, layout.pairs
-    backward = "q_grad" in views
-    transpose = options.transpose != backward
-    table_pairing = options.out_pairing or options.pairing
-    source, destination = (table_pairing, options.pairing) if transpose else (options.pairing, table_pairing)
-    group, heads = _heads_specs(layout, tile, tile.warps * (target.warp_size if target else 32))
+    source, destination = options.pairings()
+    threads = tile.warps * (target.warp_size if target else 32)
+    group, shares = _shares(layout, tile, threads)
+    sides = [_side_spec(layout, side, group, threads, *share) for side, share in shares.items()]
 
-    interleaved = "interleaved" in (source, destination)
-    written = [name for name in ("q", "q_out") if name in views]
-    vector = min(_alignment(views[name], misaligned.get(name, 0)) // views[name].dtype.itemsize for name in written)
-    vector = max(math.gcd(vector, options.q_start, 2 * pairs if source == destination == "interleaved" else pairs), 1)
+    interleaved, lead = "interleaved" in (source, destination), next(iter(layout.sides))
+    moved = [
+        PARTS[lead][part] for part in (("cache",) if layout.reads_cache() else ("x", "out")) if layout.part(lead, part)
+    ]
+    vector = min(_alignment(views[name], misaligned.get(name, 0)) // views[name].dtype.itemsize for name in moved)
+    vector = max(
+        math.gcd(vector, layout.start(lead), 2 * pairs if source == destination == "interleaved" else pairs), 1
+    )
     capability = target.arch if target and target.backend == "cuda" else 0
-    return Spec(
-        q=heads["q"],
-        k=heads.get("k"),
-        v=heads.get("v"),
+    spec = Spec(
+        first=sides[0],
+        second=sides[1] if len(sides) > 1 else None,
+        third=sides[2] if len(sides) > 2 else None,
+        pairs=pairs,
         group=group,
-        blocks=sum(spec.blocks for spec in heads.values()),
-        by_head=backward or tile.by_head,
+        blocks=sum(side.blocks for side in sides),
+        by_head=(layout.is_backward() and not options.across_heads) or tile.by_head,
         positions_first=tile.positions_first,
-        small_index=len(layout.token_shape) == 1 or math.prod(layout.token_shape) < 2**31,
+        late_parameters=tile.late_parameters,
+        prefetches=tile.prefetches,
+        trigger=tile.trigger,
+        small_index=small_index,
         vector=max(vector, 2) if interleaved else vector,
         pair_vector=max(vector // 2, 1) if interleaved else vector,
-        across=options.pairing == "across",
+        two_tensors=options.pairing == "two_tensors",
         reads_adjacent=source == "interleaved",
         writes_adjacent=destination == "interleaved",
+        reads_cache=layout.reads_cache(),
         table_per_element="cos" in views and views["cos"].shape[1] != pairs,
-        table_adjacent=table_pairing == "interleaved",
+        table_adjacent=(options.out_pairing or options.pairing) == "interleaved",
+        angles_by_head=layout.angles_by_head(),
         n_axes=views["positions"].shape[0] if "positions" in views else 0,
-        negate_sin=options.inverse != transpose,
-        transpose=transpose,
+        inverse=options.inverse,
+        transpose=options.transpose,
         stepwise=options.stepwise,
         double=_is_double(layout),
         factor=unpack_frequencies(options.frequencies)[1] if options.frequencies else 1.0,
         position_divisor=options.position_divisor,
-        eps=options.eps,
+        has_norm=options.has_norm(),
+        eps=options.eps or 0.0,
         weight_offset=options.weight_offset,
+        subtract_mean=options.subtract_mean,
+        across_heads=options.across_heads,
+        after_rotation=options.after_rotation,
         nvidia=capability > 0,
-        pdl=capability >= 90,
+        pdl=capability >= 90 and tile.trigger != "off" and os.environ.get("ROPEKIT_PDL") != "0",
         native_fp8=capability >= 89,
+        pairs_floats=capability >= 100,
         interpreted=target is None,
     )
+    return spec, ["q", "k"] if spec.two_tensors else list(shares)

@@ -7,12 +7,21 @@ from typing import Any, NamedTuple
 
 
 @dataclass(frozen=True)
-class HeadsSpec:
+class Fp8:
+    mantissa: int  # bits
+    bias: int
+    largest: float
+    fnuz: bool  # whether the byte of negative zero is the only NaN, as on AMD's MI300
+
+
+@dataclass(frozen=True)
+class SideSpec:
     """One of q, k and v. A block takes `rows` rows, drawn from a group of consecutive tokens.
 
-    A row is `repeat` heads of one token, `step` heads apart. They share its cos and sin.
+    A row is `repeat` heads of one token, `step` heads apart, which it takes in turns.
     """
 
+    heads: int
     repeat: int
     step: int
     dim: int
@@ -21,47 +30,60 @@ class HeadsSpec:
     start: int  # of the rotated values
     pairs: int  # 0 for v
     moves_rest: bool  # whether the values that do not rotate are read at all
-    inplace: bool
-    fp8_mantissa: int  # bits, of an FP8 cache; else 0
+    in_place: bool
+    out_fp8: Fp8 | None
+    cache_fp8: Fp8 | None
     paged: bool  # whether the cache's slots are unevenly spaced
     fence: bool  # whether one thread may write what another has yet to read
 
 
 @dataclass(frozen=True)
 class Spec:
-    q: HeadsSpec
-    k: HeadsSpec | None
-    v: HeadsSpec | None
+    first: SideSpec  # These are the sides that the call has, in order.
+    second: SideSpec | None
+    third: SideSpec | None
+    pairs: int
     group: int  # tokens
     blocks: int  # for each group
     by_head: bool  # whether rows step through tokens before heads
     positions_first: bool
+    late_parameters: bool
+    prefetches: bool
+    trigger: str
     small_index: bool  # whether a token's number fits 32 bits
     vector: int  # elements in a thread's access
     pair_vector: int  # the same, for accesses that take one element of each pair
 
-    across: bool  # whether q holds each pair's first member and k its second
+    two_tensors: bool  # whether q holds each pair's first member and k its second
     reads_adjacent: bool  # whether a pair's members are neighbours in the input
     writes_adjacent: bool
+    reads_cache: bool
     table_per_element: bool
     table_adjacent: bool
+    angles_by_head: bool
     n_axes: int
-    negate_sin: bool
+    inverse: bool
     transpose: bool
     stepwise: bool
     double: bool  # float64 arithmetic
     factor: float
     position_divisor: float
-    eps: float | None
+
+    has_norm: bool
+    eps: float
     weight_offset: float
+    subtract_mean: bool
+    across_heads: bool
+    after_rotation: bool
 
     nvidia: bool
     pdl: bool
     native_fp8: bool
+    pairs_floats: bool  # whether the target has instructions on two float32 values at once
     interpreted: bool
 
 
-class Operand(NamedTuple):
+class Strided(NamedTuple):
     """A `View` at run time."""
 
     pointer: Any
@@ -69,16 +91,19 @@ class Operand(NamedTuple):
     strides: Any
 
 
-class Heads(NamedTuple):
-    """The operands of one of q, k and v; None where there is none."""
+class SideArguments(NamedTuple):
+    """A `Side`'s parts; None where there is none, and for `out` in place."""
 
     x: Any
     out: Any
     weight: Any
+    bias: Any
     cache: Any
+    out_scale: Any
     scale: Any
     grad: Any
     sums: Any
+    bias_sums: Any
 
 
 class Angles(NamedTuple):

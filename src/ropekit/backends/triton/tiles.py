@@ -7,36 +7,47 @@ from typing import NamedTuple
 
 from triton import next_power_of_2
 
-from ...core.call import FP8
-from ...core.layout import Layout
+from ...call.layout import Growing, Layout, unit_of
+from ...call.operands import FP8
 
 MB = 1e6
 CACHE_LINE = 128
+MAX_WARPS = 16
 
 
 class Tile(NamedTuple):
     warps: int
-    bytes_a_thread: int
-    repeat: int = 1  # how many heads a thread draws those bytes from, with the same cos and sin
+    bytes_a_thread: int  # across heads: in each turn
+    repeat: int = 1  # how many heads a thread draws those bytes from, with the same cos and sin; across heads: at most
     positions_first: bool = False  # whether positions are loaded before the values
     by_head: bool = False  # whether blocks finish a head before the next, and not a token
+    late_parameters: bool = False  # whether the norm's weights are loaded only once they are needed
+    prefetches: bool = False  # whether the backward asks for the next tokens while it works on these
+    trigger: str = "start"  # when the next kernel may begin to launch
 
 
 def tiles_for(layout: Layout) -> list[tuple[float, Tile]]:
     """The tiles for a layout at any length, each with the most tokens that it is meant for."""
-    views = layout.views
-    if "q_grad" in views:
+    if layout.options.across_heads:
+        return [(math.inf, _across_heads(layout))]
+    if layout.is_backward():
         return [(math.inf, Tile(4, 16))]
-    q, cos, widths = views["q"], views.get("cos"), widths_read(layout)
-    token_bytes = sum(views[name].shape[0] * next_power_of_2(widths[name]) for name in widths) * q.dtype.itemsize
+    views, widths = layout.views, widths_read(layout)
+    (name, x), cos = next(iter(layout.sides.items())), views.get("cos")
+    width = widths.get(name, 0)
+    token_bytes = (
+        sum(layout.sides[side].shape[-2] * next_power_of_2(widths[side]) for side in widths) * x.dtype.itemsize
+    )
     tokens_a_mb = MB / max(token_bytes, 1)
     looked_up, has_axes = cos is not None and "positions" in views, layout.options.axes is not None
-    padded, head_major = widths["q"] != next_power_of_2(widths["q"]), 0 < q.token_strides[-1] < q.strides[0]
+    padded, head_major = width != next_power_of_2(width), _is_head_major(layout)
 
     # Small calls are bound by latency, so a thread does little. Large ones are bound by memory, once the arithmetic
     # and the table reads are spread over enough values.
     light, heavy = Tile(4, 16), Tile(4, 64, 4, positions_first=True)
-    if layout.options.eps is not None or any(view.dtype in FP8 for view in views.values()):
+    if layout.angles_by_head():
+        tiles, large = [(3 * tokens_a_mb, light)], Tile(4, 32)
+    elif layout.options.has_norm() or any(view.dtype in FP8 for view in views.values()):
         tiles, large = [(3 * tokens_a_mb, light)], heavy
     elif looked_up and has_axes:
         tiles, large = [(1.5 * tokens_a_mb, light)], heavy
@@ -47,12 +58,12 @@ def tiles_for(layout: Layout) -> list[tuple[float, Tile]]:
             tiles = [(1.5 * tokens_a_mb, light), (6 * tokens_a_mb, in_l2)]
         if padded:
             large = Tile(4, 64, 2)
-        elif widths["q"] * q.dtype.itemsize < CACHE_LINE:
+        elif width * x.dtype.itemsize < CACHE_LINE:
             large = Tile(8, 16)
         elif has_axes or (cos is not None and cos.shape[1] != layout.pairs):
             large = Tile(4, 32, 2)
         else:
-            large = Tile(4, 32, positions_first=looked_up and widths["q"] > 128)
+            large = Tile(4, 32, positions_first=looked_up and width > 128)
 
     if head_major:
         # Memory is walked in its own order, as long as L2 keeps the table from one head to the next.
@@ -61,16 +72,35 @@ def tiles_for(layout: Layout) -> list[tuple[float, Tile]]:
     return tiles if tiles[-1][0] == math.inf else [*tiles, (math.inf, large)]
 
 
-def moves_rest(layout: Layout, name: str) -> bool:
+def _across_heads(layout: Layout) -> Tile:
+    """One tile for every length, since its `repeat` decides the order of the additions."""
+    turns, size = (3, 16) if layout.is_backward() else (5, 32)
+    x = max((view for name, view in layout.sides.items() if name != "v"), key=lambda view: view.shape[0])
+    turn_bytes = heads_a_turn(x.shape[0], turns) * next_power_of_2(x.shape[1]) * x.dtype.itemsize
+    return Tile(min(max(turn_bytes // (32 * size), 4), MAX_WARPS), size, turns, prefetches=layout.is_backward())
+
+
+def heads_a_turn(heads: int, most_turns: int) -> int:
+    return next_power_of_2(max(-(-heads // most_turns), 1))
+
+
+def _is_head_major(layout: Layout) -> bool:
+    x = next(iter(layout.sides.values()))
+    if layout.reads_cache() or isinstance(x.token_strides[-1], Growing) or x.token_strides[-1] == 0:
+        return False
+    return isinstance(x.strides[0], Growing) or x.token_strides[-1] < unit_of(x.strides[0])
+
+
+def moves_rest(layout: Layout, side: str) -> bool:
     """Whether the values of q, k or v that do not rotate are read at all."""
-    options = layout.options
-    return name == "v" or not options.inplace or options.eps is not None or f"{name}_cache" in layout.views
+    stays = layout.options.shift or (side in layout.in_place and layout.part(side, "cache") is None)
+    return side == "v" or layout.options.has_norm() or not stays
 
 
 def widths_read(layout: Layout) -> dict[str, int]:
     """For each of q, k and v that gets blocks, how many values of a head to allow for. q and k get the same."""
-    if layout.options.pairing == "across":
+    if layout.options.pairing == "two_tensors":
         return {"q": 2 * layout.pairs}
-    dims = {name: layout.views[name].shape[1] for name in "qkv" if name in layout.views}
-    rotated = max(dims[name] if moves_rest(layout, name) else 2 * layout.pairs for name in dims if name != "v")
-    return {name: dim if name == "v" else rotated for name, dim in dims.items() if dim}
+    dims = {side: view.shape[-1] for side, view in layout.sides.items()}
+    rotated = max(dims[side] if moves_rest(layout, side) else 2 * layout.pairs for side in dims if side != "v")
+    return {side: dim if side == "v" else rotated for side, dim in dims.items() if dim and layout.sides[side].shape[-2]}

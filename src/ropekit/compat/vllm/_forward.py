@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from ... import axes
-from ...core.call import Call
-from ...core.dispatch import run
+from ...call.call import Call
+from ...torch_ops.router import run
 from .._shared import Sections, run_on_copies, table_call, unpack
 
 
@@ -51,7 +51,9 @@ def rotate_copies(
 
 
 def _describe(
-    settings: Any,
+    head_size: int,
+    is_neox: bool,
+    sections: Sections | None,
     positions: Tensor,
     query: Tensor,
     key: Any,
@@ -60,4 +62,4 @@ def _describe(
     q_out: Any = None,
     k_out: Any = None,
 ) -> Call:
-    return table_call(settings, positions, query, key, unpack(table), offsets, q_out, k_out)
+    return table_call(head_size, is_neox, sections, positions, query, key, unpack(table), offsets, q_out, k_out)

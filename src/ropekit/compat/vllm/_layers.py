@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...core.validate import check_integer
+from ...call.validate import check_integer
 from ...rope import Rope
 from ...scaling import Linear, Ntk, Scaling, Yarn
 from .._shared import Sections

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...core.call import Call, Options
-from ...core.dispatch import run
+from ...call.call import Call, Options
+from ...torch_ops.router import run
 from .._shared import check_rank, check_tensors, flat_call, pairing, same_dtype, split_qkv, unpack
 
 _FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
@@ -110,8 +110,18 @@ def concat_and_cache_mla_rope_fused(
     run(_describe_mla, (is_neox, kv_cache_dtype), tensors)
 
 
-def _describe(settings: Any, positions: Tensor, query: Tensor, key: Any, table: Tensor, offsets: Any) -> Call:
-    head_size, is_neox, start, inverse, rot_dim = settings
+def _describe(
+    head_size: int,
+    is_neox: bool,
+    start: int,
+    inverse: bool,
+    rot_dim: int | None,
+    positions: Tensor,
+    query: Tensor,
+    key: Any,
+    table: Tensor,
+    offsets: Any,
+) -> Call:
     cos, sin = unpack(table)
     if rot_dim is not None and rot_dim != table.shape[1]:
         raise ValueError(f"rot_dim is {rot_dim}, but cos_sin_cache has shape {list(table.shape)}")
@@ -126,8 +136,19 @@ def _describe(settings: Any, positions: Tensor, query: Tensor, key: Any, table: 
     return flat_call(Call(options, query, key, cos, sin, positions, offsets), head_size)
 
 
-def _describe_normed(settings: Any, qkv: Tensor, q_weight: Any, k_weight: Any, table: Tensor, positions: Any) -> Call:
-    q_heads, k_heads, v_heads, head_dim, eps, is_neox = settings
+def _describe_normed(
+    q_heads: int,
+    k_heads: int,
+    v_heads: int,
+    head_dim: int,
+    eps: float,
+    is_neox: bool,
+    qkv: Tensor,
+    q_weight: Any,
+    k_weight: Any,
+    table: Tensor,
+    positions: Any,
+) -> Call:
     check_tensors(q_weight=q_weight, k_weight=k_weight, position_ids=positions)
     q, k, _ = split_qkv(qkv, q_heads, k_heads, v_heads, head_dim)
     cos, sin = unpack(table)
@@ -136,9 +157,17 @@ def _describe_normed(settings: Any, qkv: Tensor, q_weight: Any, k_weight: Any, t
 
 
 def _describe_mla(
-    settings: Any, positions: Any, q: Tensor, k: Tensor, kv_c: Tensor, table: Tensor, slots: Any, cache: Any, scale: Any
+    is_neox: bool,
+    cache_dtype: str,
+    positions: Any,
+    q: Tensor,
+    k: Tensor,
+    kv_c: Tensor,
+    table: Tensor,
+    slots: Any,
+    cache: Any,
+    scale: Any,
 ) -> Call:
-    is_neox, cache_dtype = settings
     check_tensors(positions=positions, k_pe=k)
     check_rank("q_pe", q, 3, "[tokens, heads, rotary_dim]")
     check_rank("kv_c", kv_c, 2, "[tokens, rank]")

@@ -1,0 +1,118 @@
+"""The norm and the rotation. Heads are on the last axis but one throughout."""
+
+from __future__ import annotations
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...call import private
+from ...call.call import Call, Outputs, Side, arithmetic_dtype
+from ...call.operands import FP8
+from .angles import angles_of, table_pairing
+from .pairs import Pair, join, split
+
+
+def forward(call: Call) -> Outputs:
+    """The results for q and k, before any quantising. Writes nothing, and is differentiable."""
+    options = call.options
+    with private.autocast_off(call.device()):
+        if options.pairing == "two_tensors":
+            halves = options._replace(pairing="half", rotary_dim=None)
+            return split(forward(call._replace(options=halves, q=torch.cat([call.q, call.k], -1), k=None))[0], "half")
+        sides = call.rotated_sides()
+        dtype = sides[0].dtype if options.stepwise else arithmetic_dtype(sides[0].dtype, options.out_dtype)
+        multipliers = multipliers_of(call, dtype)
+        results = {side.name: _result(call, side, multipliers) for side in sides}
+        return results.get("q"), results.get("k")
+
+
+def _result(call: Call, side: Side, multipliers: Pair) -> Tensor:
+    options, x = call.options, heads_last(call, side.x)
+    if options.has_norm() or side.dtype in FP8:
+        x = x.to(multipliers[0].dtype)
+    if options.has_norm() and not options.after_rotation:
+        x = normalised(call, side, x)
+    dtype = options.out_dtype or (torch.float32 if side.dtype in FP8 else side.dtype)
+    if options.has_norm() and options.after_rotation:
+        x = normalised(call, side, rotated(call, side, x, multipliers, x.dtype)).to(dtype)
+    else:
+        x = rotated(call, side, x, multipliers, dtype)
+    return x if options.head_axis == -2 else x.movedim(-2, options.head_axis)
+
+
+def heads_last(call: Call, x: Tensor) -> Tensor:
+    return x if call.options.head_axis == -2 else x.movedim(call.options.head_axis, -2)
+
+
+def multipliers_of(call: Call, dtype: torch.dtype) -> Pair:
+    """For each value of the result: the factor on its own input, and the factor on its partner's."""
+    options, (cos, sin) = call.options, angles_of(call, dtype)
+    destination = options.pairings()[1]
+    if options.inverse != options.transpose:
+        sin = -sin
+    cos1, cos2, sin1, sin2 = cos, cos, sin, sin
+    if cos.shape[-1] != call.pairs():
+        (cos1, cos2), (sin1, sin2) = split(cos, table_pairing(call)), split(sin, table_pairing(call))
+    if options.transpose:
+        sin1, sin2 = sin2, sin1
+    return join(cos1, cos2, destination), join(sin1 * -1, sin2, destination)  # Unlike `-`, it leaves a NaN as it is.
+
+
+def span(call: Call, side: Side, x: Tensor) -> Tensor:
+    """The values that rotate."""
+    width = 2 * call.pairs()
+    return x if width == side.dim else x.narrow(-1, call.start(side.name), width)
+
+
+def rotated(call: Call, side: Side, x: Tensor, multipliers: Pair, dtype: torch.dtype) -> Tensor:
+    source, destination = call.options.pairings()
+    own = span(call, side, x).to(multipliers[0].dtype)
+    first, second = split(own, source)
+    if source != destination:
+        own = join(first, second, destination)
+    y = (own * multipliers[0] + join(second, first, destination) * multipliers[1]).to(dtype)
+    if y.shape[-1] == side.dim:
+        return y
+    start = call.start(side.name)
+    return torch.cat([x[..., :start].to(dtype), y, x[..., start + y.shape[-1] :].to(dtype)], -1)
+
+
+def _mean(call: Call, x: Tensor) -> Tensor:
+    """Over what one statistic of the norm covers, with those axes kept."""
+    total = _sum_in_order(x)
+    if call.options.across_heads:
+        return _sum_in_order(total.transpose(-1, -2)) / (x.shape[-2] * x.shape[-1])
+    return total / x.shape[-1]
+
+
+def _sum_in_order(x: Tensor) -> Tensor:
+    """`sum` adds in an order that depends on the batch."""
+    width = int(x.shape[-1])
+    steps = (width - 1).bit_length()
+    if width != 1 << steps:
+        x = F.pad(x, (0, (1 << steps) - width))
+    for _ in range(steps):
+        x = x[..., 0::2] + x[..., 1::2]
+    return x
+
+
+def standardised(call: Call, x: Tensor) -> Pair:
+    """x with a mean square of 1, and the factor that gave it that."""
+    if call.options.subtract_mean:
+        x = x - _mean(call, x)
+    scale = 1 / torch.sqrt(_mean(call, x * x) + (call.options.eps or 0.0))
+    return x * scale, scale
+
+
+def _by_head(side: Side, parameter: Tensor, dtype: torch.dtype) -> Tensor:
+    return (parameter if parameter.shape[-1] == side.dim else parameter.view(side.heads, side.dim)).to(dtype)
+
+
+def weighted(call: Call, side: Side, x: Tensor) -> Tensor:
+    return x if side.weight is None else x * (_by_head(side, side.weight, x.dtype) + call.options.weight_offset)
+
+
+def normalised(call: Call, side: Side, x: Tensor) -> Tensor:
+    y = weighted(call, side, standardised(call, x)[0])
+    return y if side.bias is None else y + _by_head(side, side.bias, y.dtype)

@@ -1,0 +1,21 @@
+"""Taking pairs apart, and putting them together."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+Pair = tuple[Tensor, Tensor]
+
+
+def split(x: Tensor, pairing: str) -> Pair:
+    if pairing == "interleaved":
+        return x[..., 0::2], x[..., 1::2]
+    first, second = x.chunk(2, -1)
+    return first, second
+
+
+def join(first: Tensor, second: Tensor, pairing: str) -> Tensor:
+    if pairing == "interleaved":
+        return torch.stack([first, second], -1).reshape(*first.shape[:-1], 2 * first.shape[-1])
+    return torch.cat([first, second], -1)

@@ -1,0 +1,78 @@
+"""Quantising results, and writing them to outputs and caches."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ...call.call import Call, arithmetic_dtype
+from ...call.operands import FP8, PARTS
+from .backward import norm_backward
+from .forward import forward, heads_last
+
+
+def run(call: Call) -> None:
+    """Carry out a call whose outputs are spelled out."""
+    if call.is_backward():
+        _write_gradients(call)
+        return
+    if call.reads_cache():
+        if not call.k_cache.numel() or not call.slots.numel():
+            return
+        cache, places = _places(call.k_cache, call.slots)
+        keys = cache[places].view(call.k_cache.dtype)
+        turned = forward(call._replace(options=call.options._replace(head_axis=-2), k=keys, k_cache=None, slots=None))[
+            1
+        ]
+        _store(_quantised(turned, call.k_cache.dtype, None), call.k_cache, call.slots)
+        return
+    results = dict(zip("qkv", (*forward(call), call.v)))  # noqa: B905
+    for side in call.sides():
+        x = results[side.name]
+        if side.out is not None and side.out.dtype in FP8:
+            heads_last(call, side.out).copy_(_quantised(heads_last(call, x), side.out.dtype, side.out_scale))
+        elif side.out is not None:
+            side.out.copy_(x)
+        if side.cache is not None and x.numel() and side.cache.numel():
+            _store(_quantised(heads_last(call, x), side.cache.dtype, side.scale), side.cache, call.slots)
+
+
+def _write_gradients(call: Call) -> None:
+    grads = norm_backward(call)
+    for side in call.sides():
+        side.out.copy_(grads[side.name])
+        for sums, part in ((side.sums, "weight"), (side.bias_sums, "bias")):
+            if sums is not None:
+                sums.zero_()[:1] = grads[PARTS[side.name][part]]
+
+
+def _quantised(x: Tensor, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
+    if dtype not in FP8:
+        return x
+    if scale is not None:
+        exact = arithmetic_dtype(x.dtype)
+        x = x.to(exact) / scale.to(exact).reshape(-1, 1)
+    limit = torch.finfo(dtype).max
+    return x.float().clamp(-limit, limit).to(dtype)
+
+
+def _places(cache: Tensor, slots: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
+    """The cache as pages of a dtype that can be indexed, and each slot's page and row. Skipped ones get slot 0's."""
+    cache = cache.view(torch.uint8) if cache.dtype in FP8 else cache
+    cache = cache[None] if cache.dim() == 3 else cache
+    slots = slots.long() * _is_stored(cache, slots)
+    return cache, (slots // cache.shape[1], slots % cache.shape[1])
+
+
+def _is_stored(cache: Tensor, slots: Tensor) -> Tensor:
+    return (slots >= 0) & (slots.long() < cache.shape[:-2].numel())
+
+
+def _store(x: Tensor, cache: Tensor, slots: Tensor) -> None:
+    # A mask would wait for the device, so skipped tokens repeat a stored one, or rewrite slot 0 as it is.
+    x, slots = x.reshape(-1, *x.shape[-2:]), slots.reshape(-1)
+    stored = _is_stored(cache, slots)
+    tokens = torch.where(stored, torch.arange(len(slots), device=slots.device), stored.int().argmax())
+    cache, places = _places(cache, slots[tokens])
+    x = x.view(torch.uint8) if x.dtype in FP8 else x
+    cache[places] = torch.where(stored.any(), x[tokens], cache[0, 0])

@@ -1,0 +1,153 @@
+"""The norm's backward kernel."""
+
+import triton
+import triton.language as tl
+
+from .access import at_head, heads_that_exist, load_heads, rows_of, store_heads
+from .angles import coefficients, load_constants, load_positions
+from .casts import widen
+from .ordering import let_next_start, prefetch_heads, wait_for_inputs
+from .spec import Angles, SideArguments, Strided, Tokens
+from .steps import add, load_parameters, mean_of, multiply, rotate, standardise, statistics, weighted
+
+
+@triton.jit
+def norm_backward_kernel(
+    first: SideArguments, second: SideArguments, third: SideArguments, angles: Angles, tokens: Tokens, S: tl.constexpr
+) -> None:
+    """Each block keeps to the same heads and walks over one chunk of the tokens, so no sum needs an atomic."""
+    A: tl.constexpr = S.first
+    B: tl.constexpr = S.second
+    program = tl.program_id(0).to(tl.uint32)
+    chunk, block = program // S.blocks, program % S.blocks
+    if block < A.blocks:
+        _norm_backward(first, angles, tokens, chunk, block, A, S)
+    elif S.second is not None:
+        _norm_backward(second, angles, tokens, chunk, block - A.blocks, B, S)
+
+
+@triton.jit
+def _norm_backward(
+    side: SideArguments,
+    angles: Angles,
+    tokens: Tokens,
+    chunk: tl.tensor,
+    block: tl.tensor,
+    H: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
+    """All of a row's turns share one statistic: there are several only across heads."""
+    DTYPE: tl.constexpr = side.x.pointer.dtype.element_ty
+    REPEAT: tl.constexpr = H.repeat
+    index, head, live = rows_of(chunk, block, tokens, H, S)
+    constants = load_constants(angles, index, live, S)
+    wait_for_inputs((), tokens, S)
+    let_next_start("loaded", S)
+    if not S.late_parameters:
+        parameters = load_parameters(side, head, H, S)
+    nothing = load_heads(at_head(side.x, index, head), side.x.strides[1], live & False, S.reads_adjacent, H, S)
+    sums: tl.tuple = ()
+    for _ in tl.static_range(REPEAT):
+        sums = sums + ([tl.zeros_like(widen(shaped, S)) for shaped in nothing],)
+    bias_sums = sums
+
+    group = chunk.to(tl.int64)
+    while group * S.group < tokens.total:
+        index, head, live = rows_of(group, block, tokens, H, S)
+        lives = heads_that_exist(head, live, H)
+        inputs = _load_turns(side.x, index, head, lives, S.reads_adjacent, H, S)
+        grads = _load_turns(side.grad, index, head, lives, S.writes_adjacent, H, S)
+        angle = coefficients(angles, constants, load_positions(angles, index, live, S), index, head, lives, DTYPE, H, S)
+        group += tokens.chunks
+        if S.prefetches:
+            prefetch_heads((side.x, side.grad), group, block, tokens, H, S)
+        if S.after_rotation:
+            inputs = _rotate_turns(inputs, angle, S.transpose, DTYPE, S)
+        else:
+            grads = _rotate_turns(grads, angle, not S.transpose, DTYPE, S)
+
+        mean, scale = statistics(inputs, lives, H, S)
+        scale = tl.where(live, scale, 0)
+        units = [standardise(parts, mean, scale, S) for parts in inputs]
+        if S.late_parameters:
+            parameters = load_parameters(side, head, H, S)
+        empty: tl.tuple = ()
+        new_sums, new_bias_sums, unit_grads, products = empty, empty, empty, empty
+        for turn in tl.static_range(REPEAT):
+            new_sums = new_sums + (_add_products(sums[turn], grads[turn], units[turn]),)
+            new_bias_sums = new_bias_sums + (add(bias_sums[turn], grads[turn]),)
+            unit_grads = unit_grads + (weighted(grads[turn], parameters[turn], S),)
+            products = products + (multiply(unit_grads[turn], units[turn], S),)
+        if side.sums is not None:
+            sums = new_sums
+        if side.bias_sums is not None:
+            bias_sums = new_bias_sums
+
+        along = -mean_of(products, H, S)
+        if S.subtract_mean:
+            mean_grad = mean_of(unit_grads, H, S)
+        for turn in tl.static_range(REPEAT):
+            dx = _add_products(unit_grads[turn], units[turn], (along, along, along, along))
+            dx = [(part - mean_grad if S.subtract_mean else part) * scale for part in dx]
+            if S.after_rotation:
+                dx = rotate(dx, angle[turn], not S.transpose, DTYPE, S)
+            row = at_head(side.out, index, head + turn * H.step)
+            store_heads(row, side.out.strides[1], lives[turn], dx, S.reads_adjacent, H, S)
+
+    if side.sums is not None:
+        _store_sums(side.sums, sums, chunk, block, H, S)
+    if side.bias_sums is not None:
+        _store_sums(side.bias_sums, bias_sums, chunk, block, H, S)
+
+
+@triton.jit
+def _load_turns(
+    x: Strided,
+    index: tl.tuple,
+    head: tl.tensor,
+    lives: tl.tuple,
+    ADJACENT: tl.constexpr,
+    H: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tuple:
+    turns: tl.tuple = ()
+    for turn in tl.static_range(len(lives)):
+        parts = load_heads(at_head(x, index, head + turn * H.step), x.strides[1], lives[turn], ADJACENT, H, S)
+        turns = turns + ([widen(part, S) for part in parts],)
+    return turns
+
+
+@triton.jit
+def _rotate_turns(
+    turns: tl.tuple, angle: tl.tuple, TRANSPOSE: tl.constexpr, DTYPE: tl.constexpr, S: tl.constexpr
+) -> tl.tuple:
+    results: tl.tuple = ()
+    for turn in tl.static_range(len(turns)):
+        results = results + (rotate(turns[turn], angle[turn], TRANSPOSE, DTYPE, S),)
+    return results
+
+
+@triton.jit
+def _add_products(totals: tl.tuple, a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    results: tl.tuple = ()
+    for part in tl.static_range(len(a)):
+        results = results + (tl.fma(a[part], tl.broadcast_to(b[part], a[part].shape), totals[part]),)
+    return results
+
+
+@triton.jit
+def _store_sums(
+    sums: Strided, turns: tl.tuple, chunk: tl.tensor, block: tl.tensor, H: tl.constexpr, S: tl.constexpr
+) -> None:
+    """A block's rows are some heads of each token in a group."""
+    HEADS: tl.constexpr = H.rows // S.group
+    ADJACENT: tl.constexpr = S.writes_adjacent if S.after_rotation else S.reads_adjacent
+    head = block.to(tl.int64) * HEADS + tl.arange(0, HEADS)[:, None]
+    for turn in tl.static_range(len(turns)):
+        if S.by_head:
+            totals = [tl.sum(tl.reshape(part, (HEADS, S.group, part.shape[1])), 1) for part in turns[turn]]
+        else:
+            totals = [tl.sum(tl.reshape(part, (S.group, HEADS, part.shape[1])), 0) for part in turns[turn]]
+        own = head + turn * H.step
+        row = sums.pointer + chunk.to(tl.int64) * sums.strides[0] + own * sums.strides[1]
+        store_heads(row, sums.strides[2], (head < H.step) & (own < H.heads), totals, ADJACENT, H, S)

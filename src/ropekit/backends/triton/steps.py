@@ -1,0 +1,188 @@
+"""Device functions: normalise, rotate, quantise and write. They take values, so any kernel can end with them."""
+
+import triton
+import triton.language as tl
+
+from .access import at_head, at_slot, columns_that_exist, heads_that_exist, load_heads, store_heads
+from .casts import constant, divide_for_fp8, narrow, product, to_fp8, widen
+from .spec import SideArguments, Tokens
+
+
+@triton.jit
+def load_parameters(side: SideArguments, head: tl.tensor, H: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    """For each turn: the weights, the biases, the output's scale and the cache's scale. A missing one is empty."""
+    REPEAT: tl.constexpr = H.repeat
+    ADJACENT: tl.constexpr = S.writes_adjacent if S.after_rotation else S.reads_adjacent
+    exists = heads_that_exist(head, tl.full((1, 1), 1, tl.int1), H)
+    turns: tl.tuple = ()
+    for turn in tl.static_range(REPEAT):
+        own = head + turn * H.step
+        nothing: tl.tuple = ()
+        weights, biases, out_scale, scale = nothing, nothing, nothing, nothing
+        if side.weight is not None:
+            row = side.weight.pointer + own * side.weight.strides[0]
+            weights = load_heads(row, side.weight.strides[1], exists[turn], ADJACENT, H, S)
+        if side.bias is not None:
+            row = side.bias.pointer + own * side.bias.strides[0]
+            biases = load_heads(row, side.bias.strides[1], exists[turn], ADJACENT, H, S)
+        if side.out_scale is not None:
+            out_scale = (tl.load(side.out_scale.pointer + own * side.out_scale.strides[0], exists[turn], other=1),)
+        if side.scale is not None:
+            scale = (tl.load(side.scale.pointer + own * side.scale.strides[0], exists[turn], other=1),)
+        turns = turns + ((weights, biases, out_scale, scale),)
+    return turns
+
+
+@triton.jit
+def statistics(turns: tl.tuple, lives: tl.tuple, H: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    """The mean, and the factor that gives the centred values a mean square of 1, each [rows, 1].
+
+    `turns` holds all that one statistic covers: one head, or all of a token's.
+    """
+    turns = [[widen(part, S) for part in parts] for parts in turns]
+    mean = mean_of(turns, H, S) if S.subtract_mean else constant(0.0, S)
+    squares: tl.tuple = ()
+    for turn in tl.static_range(len(turns)):
+        parts, exists = turns[turn], columns_that_exist(H)
+        own: tl.tuple = ()
+        for part in tl.static_range(len(parts)):
+            x = parts[part]
+            if S.subtract_mean:
+                x = tl.where(exists[part] & lives[turn] if S.across_heads else exists[part], x - mean, 0)
+            own = own + (product(x, x, S),)
+        squares = squares + (own,)
+    mean_square = mean_of(squares, H, S) + constant(S.eps, S)
+    return mean, 1 / tl.sqrt(mean_square) if S.double else tl.rsqrt(mean_square)
+
+
+@triton.jit
+def mean_of(turns: tl.tuple, H: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+    """The order of the additions depends on the heads' number and size alone, never on the batch."""
+    parts = turns[0]
+    for turn in tl.static_range(1, len(turns)):
+        parts = add(parts, turns[turn])
+    total = _sum_in_order(parts[0] + parts[1])
+    for rest in tl.static_range(2, len(parts)):
+        total += _sum_in_order(parts[rest])
+    if S.across_heads and H.step > 1:
+        by_token = tl.reshape(total, (H.rows // H.step, H.step))
+        total = tl.reshape(tl.broadcast_to(_sum_in_order(by_token), by_token.shape), (H.rows, 1))
+    return product(total, constant(1 / (H.dim * (H.heads if S.across_heads else 1)), S), S)
+
+
+@triton.jit
+def _sum_in_order(x: tl.tensor) -> tl.tensor:
+    """Adds neighbours repeatedly. tl.sum's order depends on the tile, so a token's bits would depend on its batch."""
+    for _ in tl.static_range(20):
+        if x.shape[1] > 1:
+            x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
+    return x
+
+
+@triton.jit
+def normalise(parts: tl.tuple, mean: tl.tensor, scale: tl.tensor, parameters: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    parts = weighted(standardise(parts, mean, scale, S), parameters, S)
+    if len(parameters[1]) > 0:
+        parts = add(parts, [widen(bias, S) for bias in parameters[1]])
+    return parts
+
+
+@triton.jit
+def standardise(parts: tl.tuple, mean: tl.tensor, scale: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    return [product(widen(part, S) - mean if S.subtract_mean else widen(part, S), scale, S) for part in parts]
+
+
+@triton.jit
+def weighted(parts: tl.tuple, parameters: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    if len(parameters[0]) > 0:
+        weights = [widen(weight, S) for weight in parameters[0]]
+        if S.weight_offset != 0:
+            weights = [weight + constant(S.weight_offset, S) for weight in weights]
+        parts = multiply(parts, weights, S)
+    return parts
+
+
+@triton.jit
+def multiply(a: tl.tuple, b: tl.tuple, S: tl.constexpr) -> tl.tuple:
+    products: tl.tuple = ()
+    for part in tl.static_range(len(a)):
+        products = products + (product(a[part], b[part], S),)
+    return products
+
+
+@triton.jit
+def add(a: tl.tuple, b: tl.tuple) -> tl.tuple:
+    sums: tl.tuple = ()
+    for part in tl.static_range(len(a)):
+        sums = sums + (a[part] + b[part],)
+    return sums
+
+
+@triton.jit
+def rotate(parts: tl.tuple, angle: tl.tuple, TRANSPOSE: tl.constexpr, DTYPE: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    cos1, cos2, sin1, sin2 = angle
+    if TRANSPOSE:
+        sin1, sin2 = sin2, sin1
+    x1, x2 = widen(parts[0], S), widen(parts[1], S)
+    terms = multiply((x1, x2, x2, x1), (cos1, sin1, cos2, sin2), S)
+    if S.stepwise:
+        terms = [widen(narrow(term, DTYPE, S), S) for term in terms]
+    if S.inverse != TRANSPOSE:
+        rotated: tl.tuple = (terms[0] + terms[1], terms[2] - terms[3])
+    else:
+        rotated = (terms[0] - terms[1], terms[2] + terms[3])
+    for rest in tl.static_range(2, len(parts)):
+        rotated = rotated + (parts[rest],)
+    return rotated
+
+
+@triton.jit
+def quantise(parts: tl.tuple, scale: tl.tuple, FORMAT: tl.constexpr, DTYPE: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    """With a scale, values are first rounded to DTYPE, as they would be between two kernels."""
+    if FORMAT is not None:
+        if len(scale) > 0:
+            parts = [divide_for_fp8(widen(narrow(part, DTYPE, S), S), widen(scale[0], S), S) for part in parts]
+        parts = [to_fp8(part, FORMAT, S) for part in parts]
+    return parts
+
+
+@triton.jit
+def write_out(
+    side: SideArguments,
+    parts: tl.tuple,
+    parameters: tl.tuple,
+    index: tl.tuple,
+    head: tl.tensor,
+    live: tl.tensor,
+    DTYPE: tl.constexpr,
+    H: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
+    FORMAT: tl.constexpr = H.out_fp8
+    out = side.x if H.in_place else side.out
+    if out is not None:
+        parts = quantise(parts, parameters[2], FORMAT, DTYPE, S)
+        store_heads(at_head(out, index, head), out.strides[1], live, parts, S.writes_adjacent, H, S)
+
+
+@triton.jit
+def write_to_cache(
+    side: SideArguments,
+    parts: tl.tuple,
+    parameters: tl.tuple,
+    slot: tl.tensor,
+    tokens: Tokens,
+    head: tl.tensor,
+    live: tl.tensor,
+    DTYPE: tl.constexpr,
+    H: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
+    """The slot of a token that does not exist is negative."""
+    FORMAT: tl.constexpr = H.cache_fp8
+    stored = slot.to(tl.uint64) < tokens.capacity.to(tl.uint64)
+    if H.repeat * H.step > H.heads:
+        stored &= live
+    parts = quantise(parts, parameters[3], FORMAT, DTYPE, S)
+    row = at_slot(side.cache, slot, tokens, head, H)
+    store_heads(row, side.cache.strides[3], stored, parts, S.writes_adjacent, H, S)

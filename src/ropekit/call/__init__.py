@@ -1,0 +1,1 @@
+"""What a call is: its options, operands, layout and checks."""

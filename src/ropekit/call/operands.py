@@ -1,0 +1,73 @@
+"""The one table of a call's tensors. Validation, layouts, plans, overlap, gradients and sharding all read it."""
+
+from __future__ import annotations
+
+import enum
+from typing import NamedTuple
+
+import torch
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+INDICES = (torch.int32, torch.int64)
+POSITIONS = (*INDICES, torch.float32, torch.float64)
+
+
+class Form(enum.Enum):
+    """How an operand is laid out. The values are its axes in a `View`, after any token axes."""
+
+    HEADS = "[heads, dim] for each token"
+    TABLE = "[rows, width] with positions; without, [1 or heads, width] for each token"
+    POSITIONS = "[n_axes] for each token"
+    INDEX = "[] for each token"
+    PAIRS = "[pairs]"
+    WEIGHT = "[heads, dim]"
+    SCALE = "[heads]"
+    CACHE = "[pages, page_size, heads, dim], with one page if the slots are evenly spaced"
+    SUMS = "[chunks, heads, dim]"
+
+
+class Operand(NamedTuple):
+    form: Form
+    side: str | None = None  # "q", "k" or "v"; None if it serves them all
+    part: str | None = None  # its field in that `Side`
+    written: bool = False
+    differentiable: bool = False
+
+
+SIDES = ("q", "k", "v")
+OPERANDS = {
+    "q": Operand(Form.HEADS, "q", "x", differentiable=True),
+    "k": Operand(Form.HEADS, "k", "x", differentiable=True),
+    "cos": Operand(Form.TABLE, differentiable=True),
+    "sin": Operand(Form.TABLE, differentiable=True),
+    "positions": Operand(Form.POSITIONS),
+    "offsets": Operand(Form.INDEX),
+    "inv_freq": Operand(Form.PAIRS),
+    "q_weight": Operand(Form.WEIGHT, "q", "weight", differentiable=True),
+    "k_weight": Operand(Form.WEIGHT, "k", "weight", differentiable=True),
+    "q_bias": Operand(Form.WEIGHT, "q", "bias", differentiable=True),
+    "k_bias": Operand(Form.WEIGHT, "k", "bias", differentiable=True),
+    "v": Operand(Form.HEADS, "v", "x"),
+    "q_out": Operand(Form.HEADS, "q", "out", written=True),
+    "k_out": Operand(Form.HEADS, "k", "out", written=True),
+    "v_out": Operand(Form.HEADS, "v", "out", written=True),
+    "q_out_scale": Operand(Form.SCALE, "q", "out_scale"),
+    "k_out_scale": Operand(Form.SCALE, "k", "out_scale"),
+    "v_out_scale": Operand(Form.SCALE, "v", "out_scale"),
+    "k_cache": Operand(Form.CACHE, "k", "cache", written=True),
+    "v_cache": Operand(Form.CACHE, "v", "cache", written=True),
+    "slots": Operand(Form.INDEX),
+    "k_scale": Operand(Form.SCALE, "k", "scale"),
+    "v_scale": Operand(Form.SCALE, "v", "scale"),
+    "q_grad": Operand(Form.HEADS, "q", "grad"),
+    "k_grad": Operand(Form.HEADS, "k", "grad"),
+    "q_sums": Operand(Form.SUMS, "q", "sums", written=True),
+    "k_sums": Operand(Form.SUMS, "k", "sums", written=True),
+    "q_bias_sums": Operand(Form.SUMS, "q", "bias_sums", written=True),
+    "k_bias_sums": Operand(Form.SUMS, "k", "bias_sums", written=True),
+}
+
+# Each side's operands, by part.
+PARTS = {side: {str(o.part): name for name, o in OPERANDS.items() if o.side == side} for side in SIDES}
+WRITTEN = tuple([name for name, operand in OPERANDS.items() if operand.written])

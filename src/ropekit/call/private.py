@@ -1,0 +1,101 @@
+"""Every private name of PyTorch and Python that ropekit uses.
+
+If a release drops one, it is listed in `MISSING`, and calls go to the reference with a warning. The stand-ins only have
+to serve that route.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import operator
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+MISSING: list[str] = []
+
+
+def _find(module: Any, path: str) -> Any:
+    try:
+        return operator.attrgetter(path)(module)
+    except AttributeError:
+        MISSING.append(f"{module.__name__}.{path}")
+        return lambda *_: False
+
+
+# One C++ call that compares tensors' types, dtypes, devices, sizes, strides and requires_grad, and the active modes.
+TensorGuards = _find(torch, "_C._dynamo.guards.TensorGuards")
+increment_version = _find(torch, "_C._increment_version")
+count_dispatch_modes = _find(torch, "_C._len_torch_dispatch_stack")
+functorch_is_active = _find(torch, "_C._are_functorch_transforms_active")
+_is_key_included = _find(torch, "_C._dispatch_tls_is_dispatch_key_included")
+_PRE_DISPATCH = _find(torch, "_C.DispatchKey.PreDispatch")
+_DisableAutocast = _find(torch, "_C._DisableAutocast")
+_is_functional = _find(torch, "_is_functional_tensor")
+_is_wrapped = _find(torch, "_C._functorch.is_functorch_wrapped_tensor")
+_is_batched = _find(torch, "_C._functorch.is_legacy_batchedtensor")
+_is_zero = _find(torch, "Tensor._is_zerotensor")
+
+# Their public forms cost a tenth of a call or more.
+_has_cuda = torch.backends.cuda.is_built()
+current_cuda_device = _find(torch, "_C._cuda_getDevice") if _has_cuda else torch.cuda.current_device
+current_cuda_stream = _find(torch, "_C._cuda_getCurrentRawStream") if _has_cuda else None
+getenv = _find(os, "environ._data.get")  # takes `env_key(name)`
+env_key = _find(os, "environ.encodekey")
+
+_HAS_LEVEL = isinstance(_find(forward_ad, "_current_level"), int)
+forward_ad_level = functools.partial(getattr, forward_ad, "_current_level", -1)  # -1 outside forward-mode AD
+
+
+def transform_is_active() -> bool:
+    """Whether torch.func or forward-mode AD is at work. torch.compile can trace this."""
+    return functorch_is_active() or (_HAS_LEVEL and forward_ad._current_level >= 0)
+
+
+def mode_is_active() -> bool:
+    """Whether a dispatch mode watches operators, on either of PyTorch's two stacks."""
+    return bool(count_dispatch_modes()) or _is_key_included(_PRE_DISPATCH)
+
+
+def is_wrapper(tensor: Tensor) -> bool:
+    """Whether it has no memory of its own, though its type is Tensor. Such a tensor can outlive its transform."""
+    return _is_functional(tensor) or _is_wrapped(tensor)
+
+
+def is_virtual_gradient(tensor: Tensor) -> bool:
+    """Whether it is one of autograd's batched or all-zero gradients."""
+    return _is_batched(tensor) or _is_zero(tensor)
+
+
+def autocast_off(device: torch.device) -> contextlib.AbstractContextManager[Any]:
+    if not MISSING and not torch.compiler.is_dynamo_compiling():
+        return _DisableAutocast()
+    has_autocast = device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type)
+    return torch.autocast(device.type, enabled=False) if has_autocast else contextlib.nullcontext()
+
+
+def assume_constant_result(function: Any) -> Any:
+    """`torch.compiler.assume_constant_result`, without importing the compiler."""
+    function._dynamo_marked_constant = True
+    return function
+
+
+def graph_break(reason: str) -> None:
+    if hasattr(torch._dynamo, "graph_break"):
+        torch._dynamo.graph_break(msg=reason)
+
+
+def native_library() -> str:
+    """A file through which PyTorch's C interface can be reached."""
+    return str(Path(torch.__file__).parent / "lib" / "torch_cpu.dll" if sys.platform == "win32" else torch._C.__file__)
+
+
+def inductor_lowering() -> Any:
+    """Inductor's module of lowerings, or None if Inductor is not in use."""
+    return sys.modules.get("torch._inductor.lowering")

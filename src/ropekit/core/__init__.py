@@ -1,1 +1,0 @@
-"""Everything between a public call and a backend: its description, checks, plans and operators. Private."""

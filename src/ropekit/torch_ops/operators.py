@@ -1,0 +1,186 @@
+"""The registered operators, which tracers and tensor subclasses see in place of a call.
+
+Exported programs store their arguments by name. So a schema only grows, by arguments with defaults at its end, and its
+results never change. Each argument has the name of an operand or of an option, and any default is that option's.
+"""
+
+from __future__ import annotations
+
+import operator
+import re
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..call.call import Call, Options, Outputs
+from ..call.operands import OPERANDS, PARTS
+from ..call.validate import validate
+from ..plans import cache
+from . import gradients
+from .inductor import protect_written_views
+
+_ROTATE = """rotate(
+    Tensor? q, Tensor? k, Tensor? cos, Tensor? sin, Tensor? positions, Tensor? offsets, Tensor? inv_freq,
+    Tensor? q_weight, Tensor? k_weight,
+    int head_axis, int? rotary_dim, int q_start, int k_start, str pairing, str? out_pairing, int[]? axes,
+    str? frequencies, float position_divisor, bool inverse, bool transpose, bool stepwise, float? eps,
+    float weight_offset, bool inplace, bool keep_k, ScalarType? out_dtype,
+    Tensor? q_bias=None, Tensor? k_bias=None, bool subtract_mean=False, bool across_heads=False,
+    bool after_rotation=False
+) -> (Tensor, Tensor)"""
+
+# A side that has an output and no input is in place.
+_ROTATE_INTO = """rotate_into(
+    Tensor? q, Tensor? k, Tensor? cos, Tensor? sin, Tensor? positions, Tensor? offsets, Tensor? inv_freq,
+    Tensor? q_weight, Tensor? k_weight, Tensor(a9!)? q_out, Tensor(a10!)? k_out, Tensor? v, Tensor(a12!)? v_out,
+    Tensor(a13!)? k_cache, Tensor(a14!)? v_cache, Tensor? slots, Tensor? k_scale, Tensor? v_scale,
+    int head_axis, int? rotary_dim, int q_start, int k_start, str pairing, str? out_pairing, int[]? axes,
+    str? frequencies, float position_divisor, bool inverse, bool transpose, bool stepwise, float? eps,
+    float weight_offset, bool inplace, bool keep_k, ScalarType? out_dtype,
+    Tensor? q_bias=None, Tensor? k_bias=None, bool subtract_mean=False, bool across_heads=False,
+    bool after_rotation=False, Tensor? q_out_scale=None, Tensor? k_out_scale=None, Tensor? v_out_scale=None,
+    bool shift=False
+) -> ()"""
+
+# The gradients of q, k, q_weight and k_weight.
+_NORM_BACKWARD = """norm_backward(
+    Tensor? q, Tensor? k, Tensor? cos, Tensor? sin, Tensor? positions, Tensor? offsets, Tensor? inv_freq,
+    Tensor? q_weight, Tensor? k_weight, Tensor? q_grad, Tensor? k_grad,
+    int head_axis, int? rotary_dim, int q_start, int k_start, str pairing, str? out_pairing, int[]? axes,
+    str? frequencies, float position_divisor, bool inverse, bool transpose, bool stepwise, float? eps,
+    float weight_offset, bool inplace, bool keep_k, ScalarType? out_dtype,
+    bool subtract_mean=False, bool across_heads=False, bool after_rotation=False
+) -> (Tensor, Tensor, Tensor, Tensor)"""
+
+# Those, then the gradients of q_bias and k_bias.
+_BIASED_NORM_BACKWARD = """biased_norm_backward(
+    Tensor? q, Tensor? k, Tensor? cos, Tensor? sin, Tensor? positions, Tensor? offsets, Tensor? inv_freq,
+    Tensor? q_weight, Tensor? k_weight, Tensor? q_bias, Tensor? k_bias, Tensor? q_grad, Tensor? k_grad,
+    int head_axis, int? rotary_dim, int q_start, int k_start, str pairing, str? out_pairing, int[]? axes,
+    str? frequencies, float position_divisor, bool inverse, bool transpose, float? eps, float weight_offset,
+    ScalarType? out_dtype, bool subtract_mean, bool across_heads, bool after_rotation
+) -> (Tensor, Tensor, Tensor, Tensor, Tensor, Tensor)"""
+
+_GRADIENTS = ("q", "k", "q_weight", "k_weight", "q_bias", "k_bias")
+LIBRARY = torch.library.Library("ropekit", "FRAGMENT")
+
+
+class Schema:
+    """Defines an operator, and goes between its arguments and a `Call`."""
+
+    def __init__(self, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+        name = LIBRARY.define(" ".join(schema.split()), tags=(torch.Tag.pt2_compliant_tag,))
+        LIBRARY.impl(name, real, "CompositeExplicitAutograd")
+        torch.library.register_fake(f"ropekit::{name}", fake, lib=LIBRARY)
+        self.names = tuple(re.findall(r"(\w+)(?:=\w+)?(?:,|\n\))", schema.partition("->")[0]))
+        self._defaults = tuple([Options._field_defaults.get(name) for name in self.names])
+        self._tensor_names, self._option_names = (
+            tuple([name for name in self.names if (name in OPERANDS) == is_tensor]) for is_tensor in (True, False)
+        )
+        self._tensors, self._options = (
+            operator.itemgetter(*map(self.names.index, names)) for names in (self._tensor_names, self._option_names)
+        )
+        self._axes = self.names.index("axes")
+
+    def arguments_of(self, call: Call) -> list[Any]:
+        return [getattr(call if name in OPERANDS else call.options, name) for name in self.names]
+
+    def call_of(self, *arguments: Any) -> Call:
+        settings, tensors = self._split(arguments)
+        return self._describe(*settings, *tensors)
+
+    def run(self, arguments: tuple[Any, ...]) -> Outputs:
+        return cache.run(self._describe, *self._split(arguments))
+
+    def _split(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+        complete: list[Any] = [
+            *arguments,
+            *self._defaults[len(arguments) :],
+        ]  # The dispatcher leaves trailing defaults out.
+        if complete[self._axes] is not None:
+            complete[self._axes] = tuple(complete[self._axes])
+        return self._options(complete), self._tensors(complete)
+
+    def _describe(self, *values: Any) -> Call:
+        named = dict(zip(self._option_names + self._tensor_names, values, strict=True))
+        if named["pairing"] == "across":  # its name in programs that the first release exported
+            named["pairing"] = "two_tensors"
+        for side, parts in PARTS.items():
+            if named.get(side) is None and named.get(parts["out"]) is not None:
+                named[side] = named[parts["out"]]
+        options = Options(**{name: named[name] for name in self._option_names})
+        return Call(options, **{name: named[name] for name in self._tensor_names})
+
+
+def rotate(call: Call) -> Outputs:
+    q, k = torch.ops.ropekit.rotate.default(*ROTATE.arguments_of(call))
+    return None if call.q is None else q, None if call.k is None else k
+
+
+def rotate_into(call: Call) -> None:
+    """Run a call whose outputs are spelled out."""
+    # A tensor passed both to read and to write would be copied by the compiler.
+    in_place: dict[str, Any] = {
+        side: None for side, parts in PARTS.items() if getattr(call, side) is getattr(call, parts["out"])
+    }
+    torch.ops.ropekit.rotate_into.default(*ROTATE_INTO.arguments_of(call._replace(**in_place)))
+
+
+def norm_backward(call: Call) -> gradients.Gradients:
+    if call.q_bias is None and call.k_bias is None:
+        results = torch.ops.ropekit.norm_backward.default(*NORM_BACKWARD.arguments_of(call))
+    else:
+        results = torch.ops.ropekit.biased_norm_backward.default(*BIASED_NORM_BACKWARD.arguments_of(call))
+    return {name: grad for name, grad in zip(_GRADIENTS, results, strict=False) if getattr(call, name) is not None}
+
+
+def _or_empty(like: Tensor, results: Any) -> tuple[Tensor, ...]:
+    """Operators cannot return None."""
+    return tuple([like.new_empty(0) if result is None else result for result in results])
+
+
+def _rotate(*arguments: Any) -> tuple[Tensor, ...]:
+    q, k = ROTATE.run(arguments)
+    return _or_empty(k if q is None else q, (q, k))
+
+
+def _fake_rotate(*arguments: Any) -> tuple[Tensor, ...]:
+    call = ROTATE.call_of(*arguments)
+    validate(call)
+    q, k = call.new_outputs(call.with_outputs())
+    return _or_empty(k if q is None else q, (q, k))
+
+
+def _rotate_into(*arguments: Any) -> None:
+    ROTATE_INTO.run(arguments)
+
+
+def _fake_rotate_into(*arguments: Any) -> None:
+    validate(ROTATE_INTO.call_of(*arguments))
+    protect_written_views()
+
+
+def _gradients(call: Call, count: int) -> tuple[Tensor, ...]:
+    return _or_empty(getattr(call, call.lead()), map(gradients.fused_norm_backward(call).get, _GRADIENTS[:count]))
+
+
+def _fake_gradients(call: Call, count: int) -> tuple[Tensor, ...]:
+    heads = [None if x is None else torch.empty_like(x) for x in (call.q, call.k)]
+    parameters = [None if x is None else x.new_empty(x.shape) for x in map(call.tensors().get, _GRADIENTS[2:count])]
+    return _or_empty(getattr(call, call.lead()), heads + parameters)
+
+
+ROTATE = Schema(_ROTATE, _rotate, _fake_rotate)
+ROTATE_INTO = Schema(_ROTATE_INTO, _rotate_into, _fake_rotate_into)
+NORM_BACKWARD: Schema = Schema(
+    _NORM_BACKWARD,
+    lambda *arguments: _gradients(NORM_BACKWARD.call_of(*arguments), 4),
+    lambda *arguments: _fake_gradients(NORM_BACKWARD.call_of(*arguments), 4),
+)
+BIASED_NORM_BACKWARD: Schema = Schema(
+    _BIASED_NORM_BACKWARD,
+    lambda *arguments: _gradients(BIASED_NORM_BACKWARD.call_of(*arguments), 6),
+    lambda *arguments: _fake_gradients(BIASED_NORM_BACKWARD.call_of(*arguments), 6),
+)

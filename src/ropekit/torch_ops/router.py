@@ -1,0 +1,172 @@
+"""The way in. A call goes straight to its plan, or else to autograd, an operator, its shards or the reference.
+
+A backward pass and a shard are calls again. That recursion stays in this file.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..backends import reference, warn_slow
+from ..backends.reference.angles import exporting_onnx
+from ..call import private
+from ..call.call import Call, Describe, Options, Outputs, flattened, from_names
+from ..call.operands import OPERANDS
+from ..call.private import count_dispatch_modes, forward_ad_level
+from ..call.validate import check_indices, validate
+from ..plans import cache
+from ..plans.cache import replay
+from . import gradients, modes, operators
+
+_REPLAYS = not private.MISSING
+
+
+def run(describe: Describe, settings: tuple[Any, ...], tensors: tuple[Any, ...]) -> Outputs:
+    """Carry out `describe(*settings, *tensors)`, and return the results of q and k where they are new tensors.
+
+    `describe` must be a module-level function. Once a plan exists for such settings and tensors, it is not called.
+    """
+    # A plan's guard overlooks forward-mode AD, and some dispatch modes, such as selective checkpointing's.
+    if is_dynamo_compiling() or forward_ad_level() >= 0 or count_dispatch_modes() or not _REPLAYS:
+        return _indirect(describe(*settings, *tensors))
+    if new := replay(describe, settings, tensors, _differentiable):
+        return new
+    call = describe(*settings, *tensors)
+    if modes.is_memory(call) and modes.can_have_plan(call) and not exporting_onnx():
+        return cache.run(describe, settings, tensors, _differentiable)
+    return _indirect(call)
+
+
+def run_call(call: Call) -> Outputs:
+    """`run` for a call that is already described."""
+    return run(*flattened(call))
+
+
+def for_each_token(positions: Tensor, has_axes: bool, function: Callable[[Tensor], Any]) -> Any:
+    """`function(positions)`, which gives tensors [tokens..., width]. Each rank of a DTensor does its own tokens."""
+    if not modes.is_sharded(positions):
+        return function(positions)
+    from . import sharding
+
+    return sharding.for_each_token(positions, has_axes, function)
+
+
+def _indirect(call: Call) -> Outputs:
+    tensors = call.tensors().values()
+    if not is_dynamo_compiling() and not all([isinstance(t, Tensor) and not t.is_nested for t in tensors]):
+        validate(call)
+    if modes.is_sharded(*tensors):
+        return _sharded(call)
+    if torch.is_grad_enabled():
+        _check_differentiable(call)
+    if modes.is_transformed(call) or not modes.can_have_plan(call) or (not is_dynamo_compiling() and exporting_onnx()):
+        return _composite(call)
+    if not call.writes():
+        return operators.rotate(call)
+    complete = call.with_outputs()
+    operators.rotate_into(complete)
+    return call.new_outputs(complete)
+
+
+def _sharded(call: Call) -> Outputs:
+    from . import sharding  # It imports torch.distributed.tensor, which takes a second.
+
+    results = [run_call(local) for local in sharding.to_local(call)]
+    return sharding.from_local(call, (results[0][0], results[-1][1]))
+
+
+def _composite(call: Call) -> Outputs:
+    """In operators of PyTorch's own, which every transform, exporter and device can follow."""
+    validate(call)
+    if not is_dynamo_compiling() and not exporting_onnx():
+        if modes.can_have_plan(call):
+            warn_slow("vmap, torch.func, forward-mode AD and jit.trace cannot see into a kernel")
+        elif call.writes() and modes.is_memory(call):
+            return cache.run_unplanned(call)
+        else:
+            cache.warn_unplanned(call.device())
+        if (
+            call.device().type == "cpu"
+            and not private.functorch_is_active()
+            and (call.writes() or modes.is_memory(call))
+        ):
+            check_indices(call)
+    if not call.writes():
+        q, k = reference.forward(call)
+        return (
+            (q, k)
+            if is_dynamo_compiling() or exporting_onnx()
+            else (_laid_out_like(q, call.q), _laid_out_like(k, call.k))
+        )
+    complete = call.with_outputs()
+    reference.run(complete)
+    return call.new_outputs(complete)
+
+
+def _laid_out_like(result: Tensor | None, x: Tensor) -> Tensor | None:
+    """As a kernel's result would be. `empty_like(x).copy_` would fail where only the result is batched."""
+    if result is None:
+        return None
+    order = sorted(range(x.dim()), key=x.stride().__getitem__, reverse=True)
+    return result.permute(order).contiguous().movedim(list(range(x.dim())), order)
+
+
+def _check_differentiable(call: Call) -> None:
+    for name, tensor in call.tensors().items():
+        if tensor.requires_grad and call.writes():
+            raise RuntimeError(
+                f"{name} requires grad, but inplace, out, store and shift are not differentiable; "
+                "leave them out, or call under torch.no_grad()"
+            )
+        if tensor.requires_grad and not OPERANDS[name].differentiable and OPERANDS[name].side is None:
+            raise RuntimeError(f"{name} requires grad; compute cos and sin from it and pass them to ropekit.rotate")
+
+
+def _differentiable(call: Call) -> Outputs:
+    """A valid call on plain tensors, some of which require a gradient."""
+    _check_differentiable(call)
+    _, settings, tensors = flattened(call)
+    return Rotation.apply(*settings, *tensors)
+
+
+class Rotation(torch.autograd.Function):
+    """`ropekit::rotate` without the dispatcher's cost."""
+
+    @staticmethod
+    def forward(ctx: Any, options: Options, names: tuple[str, ...], *tensors: Any) -> Outputs:
+        outputs = cache.run(from_names, (options, names), tensors)
+        gradients.save(ctx, from_names(options, names, *tensors), outputs)
+        ctx.names = names
+        return outputs
+
+    @staticmethod
+    def backward(ctx: Any, q_grad: Any, k_grad: Any) -> tuple[Any, ...]:
+        grads = gradients.backward(ctx, q_grad, k_grad, run_call, _norm_backward)
+        return None, None, *map(grads.get, ctx.names)
+
+
+def _norm_backward(call: Call) -> dict[str, Tensor]:
+    if torch.is_grad_enabled() or modes.is_transformed(call):
+        warn_slow("the norm's fused backward cannot itself be differentiated or batched")
+        validate(call)
+        return gradients.composite_norm_backward(call)
+    return gradients.fused_norm_backward(call) if modes.is_memory(call) else operators.norm_backward(call)
+
+
+def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
+    gradients.save(ctx, operators.ROTATE.call_of(*inputs), output)
+
+
+def _backward_of_operator(ctx: Any, q_grad: Any, k_grad: Any) -> tuple[Any, ...]:
+    grads = gradients.backward(ctx, q_grad, k_grad, run_call, _norm_backward)
+    return tuple(map(grads.get, operators.ROTATE.names))[: len(ctx.needs_input_grad)]
+
+
+torch.library.register_autograd(
+    "ropekit::rotate", _backward_of_operator, setup_context=_save_for_operator, lib=operators.LIBRARY
+)
