@@ -9,7 +9,7 @@ import torch
 from ropekit import Rope
 from ropekit.config import layer_types
 
-PATH = Path(__file__).parents[2] / "shared" / "configs.jsonl"
+PATH = Path(__file__).parents[3] / "shared" / "configs.jsonl"
 if not PATH.exists():
     pytest.skip("shared/configs.jsonl is not beside the checkout", allow_module_level=True)
 ROWS = [json.loads(line) for line in PATH.read_text("utf-8").splitlines()]

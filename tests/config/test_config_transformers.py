@@ -16,7 +16,7 @@ transformers = pytest.importorskip("transformers")
 if transformers.__version__ != "5.27.1":
     pytest.skip("the table of model types is made from transformers 5.27.1", allow_module_level=True)
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "scripts"))
+sys.path.insert(0, str(Path(__file__).parents[2] / "scripts"))
 import make_model_table  # noqa: E402
 import probe_transformers as probe  # noqa: E402
 
@@ -30,7 +30,7 @@ pytestmark = pytest.mark.filterwarnings(
 
 TEXT_TYPES = probe.text_model_types()
 WRAPPERS = [name for name, kind in model_types().items() if kind.text and name in transformers.CONFIG_MAPPING]
-# What from_config refuses to guess; tests/test_config.py checks the refusals.
+# What from_config refuses to guess; test_config.py checks the refusals.
 OVERRIDES = {"hunyuan_vl_text": {"axes": None}, "mistral_large4_text": {"inv_freq": None}}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512}
 YARN |= {"mscale": 0.7, "mscale_all_dim": 1.2}
