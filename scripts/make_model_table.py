@@ -13,12 +13,14 @@ from typing import Any
 
 import torch
 import transformers
-from probe_transformers import make_config, measure, rope_blocks, rotary_module, text_model_types
+from probe_transformers import make_config, measure, rope_blocks, rotary_module, rotates, text_model_types
 from transformers import CONFIG_MAPPING
 
 from ropekit import axes
-from ropekit.config._model import SPELLINGS, TEXT_KEYS, with_usual_names
+from ropekit.config._formats.transformers import TEXT_KEYS
+from ropekit.config._model import SPELLINGS, WITHOUT_ROPE, with_usual_names
 from ropekit.config._table import ALL_LAYERS, LayerRule
+from ropekit.config._unused import looks_positional
 
 Row = dict[str, Any]
 
@@ -42,13 +44,21 @@ YARN = {
 
 # Models that ship their code with their weights, from that code. _families.py reads their own keys.
 REMOTE_CODE: dict[str, Row] = {
+    "baichuan": {"pairing": "half"},
+    "bailing_moe": {"pairing": "half"},
     "chatglm": {"pairing": "interleaved", "layers": {ALL_LAYERS: {"fallback": {"partial_rotary_factor": 0.5}}}},
     "deepseek": {"pairing": "half"},
     "internlm2": {"pairing": "half"},
     "kimi_k2": {"pairing": "interleaved", "softmax": True, "defaults": {"qk_rope_head_dim": 64}},
     "kimi_vl": {"text": "deepseek_v3", "text_is_fixed": True},
+    "llada": {"pairing": "half"},
+    "mimo": {"pairing": "half"},
     "minicpm": {"pairing": "half"},
+    "minicpmo": {"pairing": "half", "text": "minicpm"},
+    "minicpmv": {"pairing": "half", "text": "minicpm"},
+    "molmo": {"pairing": "half"},
     "nemotron-nas": {"pairing": "half"},
+    "openelm": {"pairing": "half"},
     "orion": {"pairing": "half"},
     "phi3_v": {"pairing": "half", "defaults": {"original_max_position_embeddings": 4096}},
     "phi3small": {"pairing": "half", "layers": {ALL_LAYERS: {"fallback": {"rope_theta": 1e6}}}},
@@ -60,6 +70,15 @@ EARLIER_NAMES = {
     "exaone4_5_text": "exaone4",
     "phi4mm": "phi4_multimodal",
     "stablelm_epoch": "stablelm",
+}
+# More defaults. A key that has its default is never named as unused.
+MORE_DEFAULTS: dict[str, Row] = {
+    # In published configs, with the only value that the type's code has.
+    "ernie4_5_vl_moe_text": {"rope_3d": True, "freq_allocation": 20},
+    "step3p5": {"yarn_only_types": ["full_attention"]},
+    # The model withholds the tables, which probing one attention layer cannot show.
+    **{name: {WITHOUT_ROPE: ["full_attention"]} for name in ("lara_mini", "muse_glimmer_text", "muse_spark_text")},
+    "kolibri1_1": {WITHOUT_ROPE: ["indexed_attention"]},  # That layer cannot run alone.
 }
 # What probing a config class cannot show: (model type, layer type) -> fields of its rule.
 CORRECTIONS: dict[tuple[str, str], Row] = {
@@ -91,6 +110,7 @@ def wrapper_row(name: str, rows: dict[str, Row]) -> Row | None:
     if spec is None or spec.model_type not in rows:
         return None
     row: Row = {"text": spec.model_type, "text_is_fixed": issubclass(spec.config_class, transformers.PreTrainedConfig)}
+    row["inert"] = [field.name for field in dataclasses.fields(CONFIG_MAPPING[name]) if looks_positional(field.name)]
     # Most classes use init_kwargs only when there is no nested config. A few fill in its missing keys from them.
     if spec.init_kwargs and "init_kwargs, **self.text_config" in inspect.getsource(CONFIG_MAPPING[name]):
         row["defaults"] = {
@@ -112,7 +132,7 @@ def text_row(name: str) -> Row:
         "backwards": bool(scores[first, partner] < 0),
         "softmax": scales_softmax(name, layer_type),
         "layout": layout,
-        "defaults": defaults(name),
+        "defaults": defaults(name) | (MORE_DEFAULTS.get(name) or without_rope(config)),
         "layers": None if layers == {ALL_LAYERS: {}} else layers,
     }
     return {key: value for key, value in row.items() if value}
@@ -123,6 +143,16 @@ def defaults(name: str) -> Row:
     spellings = {key for usual in DEFAULT_KEYS for key in SPELLINGS.get(usual, [usual])}
     stated = with_usual_names({key: value for key, value in fields.items() if key in spellings})
     return {key: stated[key] for key in DEFAULT_KEYS if isinstance(stated.get(key), int)}
+
+
+def without_rope(config: Any) -> Row:
+    """The attention layers' types that share the model's one block, yet do not rotate."""
+    kinds = getattr(config, "layer_types", None) or []
+    if len(set(kinds)) < 2 or None not in rope_blocks(config):
+        return {}
+    attention = [kind for kind in sorted(set(kinds)) if "attention" in kind and "linear" not in kind]
+    still = [kind for kind in attention if not any(rotates(config, i) for i, own in enumerate(kinds) if own == kind)]
+    return {WITHOUT_ROPE: still} if still else {}
 
 
 def layer_rule(name: str, layer: str | None, sections: list[int] | None) -> Row:

@@ -110,6 +110,16 @@ def measure(config: Any, layer_type: str | None, position: Sequence[float] = (1,
     raise NoRotation(config.model_type)
 
 
+def rotates(config: Any, layer: int) -> bool:
+    """Whether this layer's attention uses the tables that it is given."""
+    tables = _tables(config, None, (1,), 2)[0]
+    try:
+        _rotate_unit_vectors(config, _attention(config, layer), tables)
+    except NoRotation:
+        return False
+    return True
+
+
 def _measure_roformer(config: Any, position: int) -> Measurement:
     attention = _modeling(type(config)).RoFormerSelfAttention(config)
     width = attention.attention_head_size

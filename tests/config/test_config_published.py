@@ -7,17 +7,20 @@ import pytest
 import torch
 
 from ropekit import Rope
-from ropekit.config import layer_types
+from ropekit.config import layer_types, read_config
 
-PATH = Path(__file__).parents[3] / "shared" / "configs.jsonl"
-if not PATH.exists():
-    pytest.skip("shared/configs.jsonl is not beside the checkout", allow_module_level=True)
-ROWS = [json.loads(line) for line in PATH.read_text("utf-8").splitlines()]
+PATHS = [Path(__file__).parents[3] / "shared" / name for name in ("configs.jsonl", "cases/native_configs.jsonl")]
+if not all(path.exists() for path in PATHS):
+    pytest.skip("the published configs are not in shared/ beside the checkout", allow_module_level=True)
+ROWS = [json.loads(line) for path in PATHS for line in path.read_text("utf-8").splitlines()]
 
 
 @pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: row["name"])
-def test_published_config(row):
+def test_published_config(row, tmp_path):
+    (tmp_path / row.get("file", "config.json")).write_text(json.dumps(row["config"]))
+    layer_type = row["cases"][0]["layer_type"]
+    assert read_config(tmp_path, layer_type=layer_type) == read_config(row["config"], layer_type=layer_type)
     assert set(layer_types(row["config"])) == {case["layer_type"] for case in row["cases"]} - {None}
     for case in row["cases"]:
         rope = Rope.from_config(row["config"], layer_type=case["layer_type"])

@@ -4,6 +4,7 @@ import copy
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +20,7 @@ if transformers.__version__ != "5.27.1":
 sys.path.insert(0, str(Path(__file__).parents[2] / "scripts"))
 import make_model_table  # noqa: E402
 import probe_transformers as probe  # noqa: E402
+import tiny_models  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore::FutureWarning",
@@ -184,3 +186,53 @@ def test_multimodal_types_reach_their_language_model(name):
             for source in ({"model_type": name} | keys, config)
         )
         assert written.arguments == saved.arguments
+
+
+def layer_types_that_rotate(model):
+    """Seen in a run of the whole model, since some models withhold the tables from a layer."""
+    module, entered, rotated = sys.modules[type(model).__module__], [], set()
+
+    def noting(function):
+        return lambda *args, **kwargs: (rotated.add(entered[-1]), function(*args, **kwargs))[1]
+
+    for part in model.modules():
+        if getattr(part, "layer_idx", None) is not None:
+            part.register_forward_pre_hook(lambda part, _: entered.append(model.config.layer_types[part.layer_idx]))
+    traps = {name: noting(value) for name, value in vars(module).items() if probe.APPLY.fullmatch(name)}
+    with mock.patch.multiple(module, **traps), torch.no_grad():
+        model(torch.arange(3, 9)[None])
+    return rotated
+
+
+FOUR = {"num_hidden_layers": 4, "layer_types": None}
+
+
+@pytest.mark.parametrize(
+    ("name", "keys"),
+    [
+        *((name, {}) for name, kind in model_types().items() if "layer_types_without_rope" in kind.defaults),
+        ("beam", {}),
+        ("ergo", {}),
+        ("cohere2_moe", FOUR | {"first_k_dense_replace": 1}),
+        ("exaone4", {"sliding_window": None, "layer_types": ["full_attention"] * 2}),
+        ("granite_swa", {"layer_types": tiny_models.BOTH, "num_hidden_layers": 2, "layer_rope_theta": [0, 1e4]}),
+        ("llama4_text", FOUR),
+        ("llama4_text", FOUR | {"attention_chunk_size": None}),
+        ("muse_glimmer_text", FOUR),
+        ("muse_glimmer_text", FOUR | {"layer_rope_theta": [1e4] * 4}),
+        ("smollm3", FOUR),
+        ("smollm3", FOUR | {"use_sliding_window": True, "sliding_window": 4}),
+    ],
+)
+def test_only_the_layer_types_that_rotate_have_a_rope(name, keys):
+    model = tiny_models.tiny_model(name, **keys)
+    rotating = layer_types_that_rotate(model)
+    written = [{"model_type": name} | keys] if keys else []
+    assert rotating
+    for source in (model.config, *written):
+        for kind in set(model.config.layer_types):
+            if kind in rotating:
+                assert read_config(source, layer_type=kind).layer_type == kind
+            else:
+                with pytest.raises(ValueError, match=f"its {kind} layers do not rotate"):
+                    read_config(source, layer_type=kind)

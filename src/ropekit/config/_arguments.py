@@ -1,29 +1,40 @@
 """Work out the arguments of `Rope` for one layer."""
 
-from collections.abc import Mapping
 from typing import Any
 
 from .. import axes
 from ._layers import Layer
-from ._model import Model
+from ._messages import warn
+from ._model import Model, head_dim
 from ._scalings import read_scaling, rope_type
-from ._source import Config, flag, positive, warn, whole
+from ._values import Config, Overrides, counts, flag, head_size, positive, whole
 
 NAMES = ("head_dim", "base", "rotary_dim", "rotary_start", "pairing", "axes", "scaling", "inv_freq")
-_MAX_HEAD_DIM = 2**16
 _LAYOUTS = {"chunked": axes.chunked, "interleaved": axes.interleaved, "spatial_first": axes.spatial_first}
+_IMAGE_KEYS = {"_class_name", "_use_default_values", "patch_size", "in_channels"}
+_AXES_ADVICE = "pass pairing=, axes= and inv_freq=, for which see ropekit.axes.axial"
 
 
-def read_arguments(model: Model, layer: Layer, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """An overridden argument is never read, so an override also gets past whatever is wrong with it."""
-    found = dict(overrides)
+def check_overrides(overrides: Overrides) -> None:
+    """Only what reading relies on. `Rope` checks the rest."""
+    if unknown := sorted(set(overrides) - set(NAMES)):
+        raise TypeError(f"unknown override {', '.join(unknown)}: expected some of {', '.join(NAMES)}")
     for name in ("head_dim", "rotary_dim", "rotary_start"):
-        if not isinstance(found.get(name, 0), int | None if name == "rotary_dim" else int):
-            raise TypeError(f"{name} must be an int, got {found[name]!r}")
+        if not isinstance(overrides.get(name, 0), int | None if name == "rotary_dim" else int):
+            raise TypeError(f"{name} must be an int, got {overrides[name]!r}")
+    if "head_dim" in overrides:
+        head_size(overrides["head_dim"])
+
+
+def read_arguments(model: Model, layer: Layer, overrides: Overrides) -> dict[str, Any]:
+    """An overridden argument is never read, so an override also gets past whatever is wrong with it."""
+    found = {**model.arguments, **overrides}
     if "pairing" not in found:
-        found["pairing"] = _pairing(model)
+        found["pairing"] = _pairing(model, layer)
+    if "axes" not in found and _is_unknown_image_model(model, layer):
+        warn(f"this looks like a model of images, whose RoPE has several position axes; one is used: {_AXES_ADVICE}")
     if "head_dim" not in found:
-        found["head_dim"] = _head_dim(layer.config)
+        found["head_dim"] = head_dim(layer.config)
     if "base" not in found:
         if "rope_theta" not in layer.block and not model.is_known:
             warn("the config has no rope_theta; 10000 is used")
@@ -46,33 +57,27 @@ def read_arguments(model: Model, layer: Layer, overrides: Mapping[str, Any]) -> 
     return {name: found[name] for name in NAMES}
 
 
-def _pairing(model: Model) -> str:
+def _is_unknown_image_model(model: Model, layer: Layer) -> bool:
+    is_text = "vocab_size" in model.config or "mrope_section" in layer.block
+    return not model.is_known and not is_text and not _IMAGE_KEYS.isdisjoint(model.config)
+
+
+def _pairing(model: Model, layer: Layer) -> str:
+    if _is_unknown_image_model(model, layer):
+        name = model.config.get("_class_name") or model.name
+        what = f"ropekit knows no RoPE of {name!r}" if name else "the config has no _class_name and no model_type"
+        raise ValueError(f"{what}. If the model uses RoPE, it may have several position axes: {_AXES_ADVICE}")
     if model.kind.pairing is None:
         what = f"ropekit knows no RoPE of model_type {model.name!r}" if model.name else "the config has no model_type"
         raise ValueError(
             f"{what}, so the pairing is unknown. If the model uses RoPE, pass pairing='half' (as in Llama) "
             "or pairing='interleaved' (as in GPT-J)"
         )
+    if flag("rope_traditional", model.config.get("rope_traditional", False)):  # MLX's word for it
+        return "interleaved"
     if "rope_interleave" in model.kind.defaults:
         return "interleaved" if flag("rope_interleave", model.config.get("rope_interleave", False)) else "half"
-    for key in ("rope_interleave", "rope_interleaved", "rotary_emb_interleaved"):
-        if model.config.get(key) == (model.kind.pairing == "half"):
-            warn(f"{model.name} does not read {key}: its pairing is {model.kind.pairing!r} unless you pass pairing=")
     return model.kind.pairing
-
-
-def _head_dim(config: Config) -> int:
-    if key := next((key for key in ("qk_rope_head_dim", "head_dim") if key in config), None):
-        size = whole(key, config[key])
-    elif missing := [key for key in ("hidden_size", "num_attention_heads") if key not in config]:
-        raise ValueError(f"the config has no head_dim and no {' or '.join(missing)}: pass head_dim=")
-    else:
-        size = whole("hidden_size", config["hidden_size"]) // whole(
-            "num_attention_heads", config["num_attention_heads"]
-        )
-    if not 2 <= size <= _MAX_HEAD_DIM:
-        raise ValueError(f"head_dim comes to {size}, expected 2 to {_MAX_HEAD_DIM}")
-    return size
 
 
 def _width(layer: Layer, head_dim: int, start: int) -> int:
@@ -97,7 +102,7 @@ def _inv_freq(model: Model, width: int, base: float, scaling: object) -> tuple[f
         return None
     if width % 2 and scaling is not None:
         raise ValueError(f"partial_rotary_factor rotates an odd number of values ({width}), which cannot be scaled")
-    sign = -1 if model.kind.backwards else 1
+    sign, base = -1 if model.kind.backwards else 1, positive("base", base)
     return tuple(sign * base ** (-i / width) for i in range(0, width, 2))
 
 
@@ -110,10 +115,10 @@ def _axes(model: Model, block: Config, pairs: int) -> tuple[int, ...] | None:
     if "mrope_section" not in block:
         if "mrope" in (block.get("type"), block.get("rope_type")) or block.get("mrope_interleaved"):
             raise ValueError("M-RoPE needs the key 'mrope_section' in its block")
+        if block.get("interleaved"):
+            warn("the block's key 'interleaved' is not used without mrope_section; pairing= sets the pairing")
         return None
-    if not isinstance(block["mrope_section"], list):
-        raise ValueError(f"mrope_section must be a list of numbers of pairs, got {block['mrope_section']!r}")
-    sections = [size if size == 0 else whole("each of mrope_section", size) for size in block["mrope_section"]]
+    sections = counts("mrope_section", block["mrope_section"])
 
     stated = block.get("mrope_interleaved", block.get("interleaved"))
     if stated is None and not model.is_known:
@@ -124,10 +129,10 @@ def _axes(model: Model, block: Config, pairs: int) -> tuple[int, ...] | None:
         layout = "interleaved" if stated else "chunked"
     if layout == "interleaved" and sections:
         # Axis 0 takes whatever the others leave, so the models never read its section.
-        own = [min(int(size), pairs) for size in sections[1:]]
+        own = [min(size, pairs // len(sections) + 1) for size in sections[1:]]
         if sum(sections) != pairs:
             warn(f"mrope_section {sections} does not add up to rotary_dim / 2 = {pairs}")
         return axes.interleaved([pairs, *own])[:pairs]
     if sum(sections) != pairs:
         raise ValueError(f"mrope_section {sections} must add up to rotary_dim / 2 = {pairs}")
-    return _LAYOUTS[layout or "chunked"]([int(size) for size in sections])
+    return _LAYOUTS[layout or "chunked"](sections)

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
-from ._model import Model, with_usual_names
-from ._source import Config, warn, without_nulls
+from ._messages import no_rope, warn
+from ._model import WITHOUT_ROPE, Model, with_usual_names
 from ._table import ALL_LAYERS, LayerRule
+from ._values import Config, names, without_nulls
 
 _MAX_LAYERS = 2048
+_MAX_TYPES = 32
+_MAX_DISTINCT = 256
 # Keys of a block that do not belong to its scaling.
 SHARED_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved", "interleaved")
 # Keys that make a block a scaling.
@@ -17,7 +20,7 @@ _SHAPE_SPELLINGS = {
     "sliding_attention": {f"swa_{key}": key for key in _SHAPE_KEYS},
 }
 # Lists with a value per layer, and the key that each value stands for.
-_LISTS = {
+LISTS = {
     "rope_theta": "layer_theta",
     "layer_rope_theta": "layer_theta",
     "partial_rotary_factors": "partial_rotary_factor",
@@ -29,6 +32,7 @@ _LISTS = {
 class Layer:
     config: Config
     block: Config
+    change: Config  # what sets it apart from the model's other layers
 
 
 def split_layers(model: Model) -> dict[str, list[Layer]]:
@@ -38,30 +42,40 @@ def split_layers(model: Model) -> dict[str, list[Layer]]:
     nested, _ = _blocks(model.config)
     if (count := max(len(stated), len(changes), len(nested))) > _MAX_LAYERS:
         raise ValueError(f"the config describes {count} layers, expected at most {_MAX_LAYERS}")
-    names = list(nested or model.kind.layers)
-    if changes and stated and (names == [ALL_LAYERS] or not nested):
-        names = list(dict.fromkeys(stated))
-    elif set(names) & set(stated):
-        names = [name for name in names if name in stated]
+    kinds = list(nested or model.kind.layers)
+    if changes and stated and (kinds == [ALL_LAYERS] or not nested):
+        kinds = list(dict.fromkeys(stated))
+    elif set(kinds) & set(stated):
+        kinds = [kind for kind in kinds if kind in stated]
+    without_rope = set(types_without_rope(model.config))
+    kinds = [kind for kind in kinds if kind not in without_rope] or kinds
+    if len(kinds) > _MAX_TYPES:
+        raise ValueError(f"the config describes {len(kinds)} layer types, expected at most {_MAX_TYPES}")
 
-    layers = {}
-    for name in names:
+    distinct: list[tuple[str, Config]] = []
+    for name in kinds:
         own = [changes.get(i, {}) for i, kind in enumerate(stated) if kind == name] or list(changes.values()) or [{}]
         if "per_layer_config" in model.config and not stated:
             own.append({})  # It lists only the layers that differ.
-        distinct = {repr(change): change for change in own}.values()
-        if found := [layer for change in distinct if (layer := _layer(model, name, change))]:
-            layers[name] = found
+        distinct += [(name, change) for change in {repr(change): change for change in own}.values()]
+        if len(distinct) > _MAX_DISTINCT:
+            raise ValueError(f"the config describes more than {_MAX_DISTINCT} kinds of layer")
+
+    layers: dict[str, list[Layer]] = {}
+    for name, change in distinct:
+        if layer := _layer(model, name, change):
+            layers.setdefault(name, []).append(layer)
     if not layers:
-        raise ValueError("this model does not use RoPE: every layer's rope_parameters is null or its rope_theta is 0")
+        raise no_rope("every layer's rope_parameters is null or its rope_theta is 0")
     return layers
 
 
 def stated_layer_types(config: Config) -> list[str]:
-    kinds = config.get("layer_types", [])
-    if not isinstance(kinds, list) or not all(isinstance(kind, str) for kind in kinds):
-        raise ValueError(f"layer_types must be a list of names, got {kinds!r}")
-    return kinds
+    return names("layer_types", config.get("layer_types", []))
+
+
+def types_without_rope(config: Config) -> list[str]:
+    return names(WITHOUT_ROPE, config.get(WITHOUT_ROPE, []))
 
 
 def _changes_by_layer(config: Config) -> dict[int, Config]:
@@ -69,7 +83,7 @@ def _changes_by_layer(config: Config) -> dict[int, Config]:
     if not isinstance(listed, dict) or not all(key.isdecimal() and isinstance(v, dict) for key, v in listed.items()):
         raise ValueError(f"per_layer_config must map layer numbers to objects, got {listed!r}")
     changes = {int(index): with_usual_names(change) for index, change in listed.items()}
-    for key, name in _LISTS.items():
+    for key, name in LISTS.items():
         if isinstance(values := config.get(key), list):
             for index, value in enumerate(values):
                 changes.setdefault(index, {})[name] = value
@@ -92,8 +106,8 @@ def _blocks(config: Config) -> tuple[dict[str, Config | None], Config]:
                 )
             nested |= {name: inner for name, inner in block.items() if inner is None or isinstance(inner, dict)}
             # transformers leaves these beside the layer types, and reads none of them.
-            for stray in sorted(set(block) - set(nested) - {"rope_type", "type", *SHARED_KEYS}):
-                warn(f"{key} is split by layer type, so its key {stray!r} is not used")
+            if strays := sorted(set(block) - set(nested) - {"rope_type", "type", *SHARED_KEYS}):
+                warn(f"{key} is split by layer type, so these keys of it are not used: {', '.join(map(repr, strays))}")
         else:
             block = without_nulls(block)
             if clash := _disagreements(flat, block):
@@ -158,4 +172,4 @@ def _layer(model: Model, name: str, change: Config) -> Layer | None:
         block["rope_theta"] = config["layer_theta"]
     # An explicit rotary_dim outranks the type's usual share of the head.
     fallback = {k: v for k, v in rule.fallback.items() if k != "partial_rotary_factor" or "rotary_dim" not in config}
-    return Layer(config, fallback | block)
+    return Layer(config, fallback | block, change)

@@ -6,10 +6,12 @@ from typing import Any
 
 from ..scaling import DynamicNTK, Linear, Llama3, LongRope, Ntk, Proportional, Scaling, Yarn
 from ._layers import FACTOR_KEYS, SHARED_KEYS, Layer
-from ._source import Config, flag, positive, warn
+from ._messages import warn
+from ._values import Config, flag, positive, whole
 
 _ORIGINAL = "original_max_position_embeddings"
 _LONGEST = "max_position_embeddings"
+_TRAINED = "max_trained_positions"
 _ALIASES = {"mrope": "default", "su": "longrope", "deepseek_yarn": "yarn", "xdrope": "dynamic"}
 # Published keys that change nothing in a rotation.
 _INERT = {"rope_type", "type", "finetuned", "llama_4_scaling_beta", "xdrope_section", _LONGEST}
@@ -83,7 +85,8 @@ def _ntk(reader: _Reader) -> Scaling:
         return Ntk(reader.required("alpha"))
     if rope_type(reader.block) == "ntk":
         return Ntk(reader.required("factor"), mixed_b=reader.optional("mixed_b").get("mixed_b", 1.0))
-    longest: Any = reader.longest()
+    longest: Any = reader.optional(_TRAINED).get(_TRAINED)
+    longest = reader.longest() if longest is None else whole(_TRAINED, longest)
     if reader.block.get(_ORIGINAL) == longest:
         reader.optional(_ORIGINAL)
     return DynamicNTK(reader.required("factor"), longest, **reader.optional("doubling"))
@@ -104,6 +107,9 @@ def _yarn(reader: _Reader) -> Scaling:
 
     # As in transformers, the two mscales set cos and sin only together, and the softmax only in some models.
     mscales = {key: value for key, value in reader.optional("mscale", "mscale_all_dim").items() if value != 0}
+    if not flag("apply_yarn_scaling", reader.optional("apply_yarn_scaling").get("apply_yarn_scaling", True)):
+        options.setdefault("attention_factor", 1.0)
+        return Yarn(factor, original, **options)
     if mscales.keys() == {"mscale"} and mscales["mscale"] != 1 and "attention_factor" not in options:
         warn("mscale is not used without mscale_all_dim")
     magnitude = Yarn(factor, original, **options, **(mscales if len(mscales) == 2 else {}))._attention_factor

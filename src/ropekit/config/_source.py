@@ -1,72 +1,97 @@
 """Turn a path, a folder, a dict or a transformers config into plain values."""
 
-import inspect
 import json
 import os
 import re
-import warnings
 from collections.abc import Mapping
-from numbers import Real
 from pathlib import Path
 from typing import Any
 
-Config = dict[str, Any]
+from ._messages import warn
+from ._values import Config
 
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 32
+_MAX_PATH = 4096
 _TOO_DEEP = f"the config is nested more than {MAX_DEPTH} levels deep"
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.ASCII)
 _WORDS = {"true": True, "false": False, "null": None}
+_PIPELINE_FILES = ("model_index.json", "modular_model_index.json")
+_GGUF = (
+    "is a GGUF file, which ropekit does not read: pass the config.json of the model that it was converted from. "
+    "Converters reorder q and k for Llama and its relatives, whose GGUF weights then need pairing='interleaved'"
+)
 
 
 def load(source: Any) -> Config:
     """A fresh dict, in which numbers and flags that were saved as strings have their own types."""
     if isinstance(source, str | os.PathLike):
-        source = _read_file(Path(source).expanduser())
+        source = _read_path(source)
     elif callable(getattr(source, "to_dict", None)):
         source = source.to_dict()
     if not isinstance(source, Mapping):
         raise TypeError(
             f"config must be a path, a model folder, a dict or a transformers config, got {type(source).__name__}"
         )
-    return _plain(source, 1)
+    config = _plain(source, 1)
+    if config.get("peft_type") and not config.get("model_type"):
+        raise ValueError(f"this is {_adapter(config)}")
+    return config
 
 
-def warn(message: str) -> None:
-    """Warn at the caller's line, so that Python's once-per-line filter does not hide a second model's warning."""
-    frame, level = inspect.currentframe(), 1
-    while frame and frame.f_globals.get("__name__", "").startswith("ropekit."):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(f"ropekit: {message}", stacklevel=level)
+def _read_path(source: str | os.PathLike[str]) -> Config:
+    if len(text := os.fspath(source)) > _MAX_PATH:
+        raise ValueError(f"config is a string of {len(text)} characters, too long for a path: pass JSON as a dict")
+    path = Path(os.path.expanduser(text))  # Unlike Path's, it leaves a name that is no user's as it is.
+    if path.is_dir():
+        return _read_folder(path)
+    if not path.exists():
+        raise FileNotFoundError(f"{path} does not exist: give a config.json or a model folder on this machine")
+    return _read_pipeline(path.parent) if path.name in _PIPELINE_FILES else _read_file(path)
 
 
-def positive(key: str, value: Any) -> float:
-    if isinstance(value, bool) or not isinstance(value, Real) or value <= 0 or value != value:
-        raise ValueError(f"{key} must be a positive number, got {value!r}")
-    if value < 1e-30 or not value <= 1e30:
-        raise ValueError(f"{key} must be between 1e-30 and 1e30, got {value!r}")
-    return float(value)
+def _read_folder(folder: Path) -> Config:
+    transformer = _transformer_in(folder)
+    for path in (folder / "config.json", folder / "params.json"):
+        if path.exists():
+            config = _read_file(path)
+            # Some pipelines also have a config.json that only names them.
+            return _read_file(transformer) if transformer and "model_type" not in config else config
+    if transformer or any((folder / name).exists() for name in _PIPELINE_FILES):
+        return _read_pipeline(folder)
+    if (path := folder / "adapter_config.json").exists():
+        raise FileNotFoundError(f"{folder} has no config.json, only {_adapter(_read_file(path))}")
+    if gguf := min(folder.glob("*.gguf"), default=None):
+        raise FileNotFoundError(f"{folder} has no config.json, and {gguf.name} {_GGUF}")
+    raise FileNotFoundError(f"{folder / 'config.json'} does not exist, nor a params.json or model_index.json beside it")
 
 
-def whole(key: str, value: Any) -> int:
-    if not positive(key, value).is_integer():
-        raise ValueError(f"{key} must be a whole number, got {value!r}")
-    return int(value)
+def _transformer_in(folder: Path) -> Path | None:
+    return min(folder.glob("transformer*/config.json"), default=None)  # Wan 2.2 may have only transformer_2.
 
 
-def flag(key: str, value: Any) -> bool:
-    if value not in (True, False):
-        raise ValueError(f"{key} must be true or false, got {value!r}")
-    return bool(value)
+def _read_pipeline(folder: Path) -> Config:
+    if transformer := _transformer_in(folder):
+        return _read_file(transformer)
+    raise FileNotFoundError(
+        f"{folder} has a diffusers pipeline's model_index.json, but no transformer/config.json: "
+        "pass the folder of the part whose RoPE you want"
+    )
+
+
+def _adapter(config: Config) -> str:
+    base = config.get("base_model_name_or_path")
+    return (
+        "an adapter's adapter_config.json, which says nothing of RoPE: pass the config.json or the folder of its "
+        f"base model{f', {base!r:.200}' if base else ''}"
+    )
 
 
 def _read_file(path: Path) -> Config:
-    if path.is_dir():
-        path /= "config.json"
-    if not path.exists():
-        raise FileNotFoundError(f"{path} does not exist: give a config.json or a model folder on this machine")
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
+    if data.startswith(b"GGUF"):
+        raise ValueError(f"{path} {_GGUF}")
     if len(data) > MAX_BYTES:
         raise ValueError(f"{path} is over {MAX_BYTES // 2**20} MB, too large for a config.json")
     try:
@@ -103,7 +128,3 @@ def _plain(value: Any, depth: int) -> Any:
             return int(word) if word.isdigit() and len(word) < 19 else float(word)
         return _WORDS.get(word, value.strip())
     return value
-
-
-def without_nulls(config: Config) -> Config:
-    return {key: value for key, value in config.items() if value is not None}

@@ -1,6 +1,6 @@
-"""What each model type's code does that its config does not say.
+"""What each model's code does that its config does not say.
 
-scripts/make_model_table.py writes the table, a line per model type.
+scripts/make_model_table.py writes a line per model type, and scripts/make_diffusers_table.py a line per class.
 """
 
 import functools
@@ -8,7 +8,7 @@ import json
 from dataclasses import dataclass, field
 from importlib import resources
 
-from ._source import Config
+from ._values import Config
 
 ALL_LAYERS = ""
 
@@ -36,15 +36,35 @@ class ModelType:
     renamed_to: str | None = None  # the name under which transformers took the model in
     text: str | None = None  # a multimodal type's language model
     text_is_fixed: bool = False  # whatever model_type the nested config claims
+    inert: list[str] = field(default_factory=list)  # a multimodal type's keys that are about its other parts
+
+
+@dataclass(frozen=True)
+class DiffusersClass:
+    pairing: str | None = None  # None without RoPE
+    refused: str | None = None  # why no Rope can express its rotation
+    layout: str | None = None  # of the axes: "chunked" or "alternating" ladders, or "interleaved" as in M-RoPE
+    split: str | None = None  # how the axes share a head, where no key says it
+    partial: bool = False  # the axes need not fill a head
+    defaults: Config = field(default_factory=dict)  # every key that is read, as the class spells it
+    fixed: Config = field(default_factory=dict)  # usual keys whose values are in its code
+    inert: list[str] = field(default_factory=list)  # its keys that look positional but leave the Rope as it is
 
 
 @functools.cache
 def model_types() -> dict[str, ModelType]:
-    table = {}
-    for line in resources.files(__package__).joinpath("model_types.jsonl").read_text("utf-8").splitlines():
-        row = json.loads(line)
-        name = row.pop("type")
+    rows = _rows("model_types.jsonl")
+    for row in rows.values():
         if "layers" in row:
             row["layers"] = {layer: LayerRule(**rule) for layer, rule in row["layers"].items()}
-        table[name] = ModelType(**row)
-    return table
+    return {name: ModelType(**row) for name, row in rows.items()}
+
+
+@functools.cache
+def diffusers_classes() -> dict[str, DiffusersClass]:
+    return {name: DiffusersClass(**row) for name, row in _rows("diffusers_classes.jsonl").items()}
+
+
+def _rows(file: str) -> dict[str, Config]:
+    rows = map(json.loads, resources.files(__package__).joinpath(file).read_text("utf-8").splitlines())
+    return {row.pop("type"): row for row in rows}
