@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import re
 import sys
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TextIO
 
 from . import bench, machine, model
 
@@ -16,21 +18,40 @@ __all__ = ["main"]
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run a command and return its exit status: 1 if ropekit's result is wrong or its call fails, 2 for bad input."""
+    try:
+        try:
+            return _run(argv)
+        finally:
+            _flush(sys.stdout)  # A full disk shows only now.
+    except (ValueError, OSError) as error:
+        _say("error", error)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+
+
+def _run(argv: Sequence[str] | None) -> int:
     parser = _parser()
     arguments = parser.parse_args(argv)
     if arguments.model is None:
         for name in ("plot", "layer_type", "pairing"):
             if getattr(arguments, name, None) is not None:
                 parser.error(f"--{name.replace('_', '-')} needs a MODEL")
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: _say("warning", message)
+        return arguments.run(arguments)
+
+
+def _flush(stream: TextIO | None, text: str = "") -> None:
+    if stream is None or stream.closed:
+        return
     try:
-        with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_, **__: _say("warning", message)
-            return arguments.run(arguments)
-    except (ValueError, OSError) as error:
-        _say("error", error)
-        return 2
-    except KeyboardInterrupt:
-        return 130
+        print(text, end="", file=stream, flush=True)
+    except OSError:
+        # Python would try what is left again as it exits, and change the status to 120.
+        with contextlib.suppress(OSError):
+            stream.close()
+        raise
 
 
 def _info(arguments: argparse.Namespace) -> int:
@@ -59,7 +80,9 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ropekit {machine.version('ropekit')}")
     commands = parser.add_subparsers(required=True, metavar="{info,bench}")
     shared = argparse.ArgumentParser(add_help=False)
-    shared.add_argument("model", nargs="?", metavar="MODEL", help="a config.json, or the folder that holds it")
+    shared.add_argument(
+        "model", nargs="?", metavar="MODEL", help="a config.json or params.json, or a model or pipeline folder"
+    )
     shared.add_argument("--layer-type", metavar="NAME", help="only these layers, in a model that has several types")
     shared.add_argument("--pairing", choices=("half", "interleaved"), help="for a model type that ropekit doesn't know")
 
@@ -89,4 +112,5 @@ def _counts(text: str) -> list[int]:
 
 def _say(kind: str, message: object) -> None:
     text = re.sub(r"pairing='(\w+)'", r"--pairing \1", str(message).removeprefix("ropekit: "))
-    print(f"ropekit: {kind}: {text}", file=sys.stderr)
+    with contextlib.suppress(OSError):  # There is nowhere left to say it.
+        _flush(sys.stderr, f"ropekit: {kind}: {text}\n")
