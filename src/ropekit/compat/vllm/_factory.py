@@ -36,16 +36,51 @@ def _also_older_arguments(function: Callable[..., RotaryEmbedding]) -> Callable[
         rope_scaling: dict[str, Any] | None = None,
         dtype: torch.dtype | None = None,
         partial_rotary_factor: float = 1.0,
+        dual_chunk_attention_config: dict[str, Any] | None = None,
     ) -> RotaryEmbedding:
+        _refuse_dual_chunks(dual_chunk_attention_config)
         parameters = {**(rope_scaling or {}), "rope_theta": base, "rope_dim": int(rotary_dim * partial_rotary_factor)}
+        return function(head_size, max_position, is_neox_style, parameters, dtype)
+
+    def without_base(
+        head_size: int,
+        rotary_dim: int,
+        max_position: int,
+        is_neox_style: bool = True,
+        rope_parameters: dict[str, Any] | None = None,
+        dtype: torch.dtype | None = None,
+        *,
+        partial_rotary_factor: float | None = None,
+        dual_chunk_attention_config: dict[str, Any] | None = None,
+    ) -> RotaryEmbedding:
+        _refuse_dual_chunks(dual_chunk_attention_config)
+        parameters = dict(rope_parameters or {})
+        share = parameters.get("partial_rotary_factor") or 1.0
+        if partial_rotary_factor is not None:
+            share = partial_rotary_factor
+        elif rotary_dim == int(head_size * share):  # The caller has applied the block's share already.
+            share = 1.0
+        parameters.setdefault("rope_dim", int(rotary_dim * share))
         return function(head_size, max_position, is_neox_style, parameters, dtype)
 
     @functools.wraps(function)
     def either(*args: Any, **kwargs: Any) -> RotaryEmbedding:
-        is_older = "base" in kwargs or (len(args) > 3 and isinstance(args[3], (int, float)))
-        return (older if is_older else function)(*args, **kwargs)
+        third, fourth = (*args[2:4], None, None)[:2]
+        if "base" in kwargs or (isinstance(fourth, (int, float)) and not isinstance(fourth, bool)):
+            return older(*args, **kwargs)
+        is_length = isinstance(third, int) and third > 1  # where is_neox_style is now
+        if "rotary_dim" in kwargs or is_length or (len(args) == 2 and "max_position" in kwargs):
+            return without_base(*args, **kwargs)
+        if len(args) == 6 and not isinstance(args[5], int):  # vLLM 0.27's sixth argument
+            return function(*args[:5], dual_chunk_attention_config=args[5], **kwargs)
+        return function(*args, **kwargs)
 
     return either
+
+
+def _refuse_dual_chunks(config: dict[str, Any] | None) -> None:
+    if config:
+        raise NotImplementedError("dual_chunk_attention_config is set, which ropekit's get_rope does not support")
 
 
 @_also_older_arguments
@@ -56,12 +91,16 @@ def get_rope(
     rope_parameters: dict[str, Any] | None = None,
     dtype: torch.dtype | None = None,
     mrope_positions_factor: int = 4,
+    *,
+    dual_chunk_attention_config: dict[str, Any] | None = None,
 ) -> RotaryEmbedding:
     """The layer for a config's `rope_parameters`. Equal arguments give the same object.
 
-    The older `(head_size, rotary_dim, max_position, base, is_neox_style, rope_scaling, dtype)` works too. A key that
-    the rope type does not read is named in a warning.
+    The older `(head_size, rotary_dim, max_position, base, is_neox_style, rope_scaling, dtype)` works too, and so does
+    the one in between, with `rope_parameters` and no `base`. A key that the rope type does not read is named in a
+    warning.
     """
+    _refuse_dual_chunks(dual_chunk_attention_config)
     dtype = dtype or torch.get_default_dtype()
     unread = {name: value for name, value in (rope_parameters or {}).items() if value is not None}
     if layer_types := [name for name, value in unread.items() if isinstance(value, dict)]:
@@ -96,6 +135,8 @@ def _build(
     common = (head_size, rotary_dim, original, base, is_neox)
 
     yarn = _take(unread, *_DEEPSEEK_KEYS, "attention_factor", "truncate") if kind == "yarn" else {}
+    if kind == "yarn" and not unread.pop("apply_yarn_scaling", True):
+        yarn.setdefault("attention_factor", unread.pop("attn_factor", 1.0))
     if kind in ("default", "yarn") and "mrope_section" in unread:
         mrope = _take(unread, "mrope_section", "mrope_interleaved") | yarn
         mrope["scaling_factor"] = unread.pop("factor") if kind == "yarn" else None

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ...call.validate import check_integer
 from ...rope import Rope
-from ...scaling import Linear, Ntk, Scaling, Yarn
+from ...scaling import DynamicNTK, Linear, Scaling, Yarn
 from .._shared import Sections
 from . import _forward
 
@@ -139,9 +139,8 @@ class DynamicNTKScalingRotaryEmbedding(RotaryEmbedding):
         super().__init__(head_size, rotary_dim, max_position_embeddings, base, is_neox_style, dtype, False)
         self.scaling_factor = scaling_factor
         self.max_trained_positions = max_trained_positions
-        # Not DynamicNTK, which leaves sequences below the trained length unscaled: vLLM does not.
-        stretch = scaling_factor * (max_position_embeddings / max_trained_positions - 1) + 1
-        self._build_table((Ntk(stretch), max_position_embeddings))
+        # Up to the trained length nothing is scaled, as in the models' own code. vLLM shrinks the base there.
+        self._build_table((DynamicNTK(scaling_factor, max_trained_positions), max_position_embeddings))
 
 
 class YaRNScalingRotaryEmbedding(RotaryEmbedding):

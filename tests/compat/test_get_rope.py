@@ -1,0 +1,61 @@
+"""`get_rope` under the signatures of vLLM's releases, and its scalings where vLLM's own are wrong."""
+
+import pytest
+import torch
+
+from ropekit.compat.vllm import get_rope
+
+pytestmark = pytest.mark.filterwarnings("error")
+
+BLOCK = {"rope_type": "linear", "factor": 2.0, "rope_theta": 500}
+HALF = BLOCK | {"partial_rotary_factor": 0.5}
+F64 = torch.float64
+CHUNKS = {"chunk_size": 64, "local_size": 8}
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: get_rope(16, 12, False, HALF, F64, dual_chunk_attention_config=None),
+        lambda: get_rope(16, 12, False, HALF, F64, None),
+        lambda: get_rope(16, 8, 12, 500, False, BLOCK, F64, 1.0, None),
+        lambda: get_rope(16, 8, 12, False, BLOCK, F64),
+        lambda: get_rope(16, 8, 12, is_neox_style=False, rope_parameters=BLOCK, dtype=F64),
+        lambda: get_rope(16, 8, max_position=12, is_neox_style=False, rope_parameters=BLOCK, dtype=F64),
+        lambda: get_rope(16, rotary_dim=8, max_position=12, is_neox_style=False, rope_parameters=BLOCK, dtype=F64),
+        lambda: get_rope(16, 16, 12, False, HALF, F64, dual_chunk_attention_config=None),
+        lambda: get_rope(16, 8, 12, False, HALF, F64),
+        lambda: get_rope(16, 16, 12, False, BLOCK, F64, partial_rotary_factor=0.5),
+    ],
+)
+def test_every_releases_arguments_give_the_same_layer(call):
+    layer = call()
+    assert (layer.head_size, layer.rotary_dim, layer.is_neox_style, layer.base) == (16, 8, False, 500)
+    assert layer.cos_sin_cache.equal(get_rope(16, 12, False, HALF, F64).cos_sin_cache)
+
+
+@pytest.mark.parametrize(
+    "call",
+    [
+        lambda: get_rope(16, 12, dual_chunk_attention_config=CHUNKS),
+        lambda: get_rope(16, 12, True, None, None, CHUNKS),
+        lambda: get_rope(16, rotary_dim=16, max_position=12, dual_chunk_attention_config=CHUNKS),
+        lambda: get_rope(16, 16, 12, 500, dual_chunk_attention_config=CHUNKS),
+    ],
+)
+def test_dual_chunk_attention_is_refused(call):
+    with pytest.raises(NotImplementedError, match="dual_chunk_attention_config"):
+        call()
+
+
+@pytest.mark.parametrize(("served", "stretch"), [(16, 1), (32, 1), (48, 1), (64, 1), (128, 3)])
+def test_dynamic_ntk_starts_at_the_trained_length(served, stretch):
+    block = {"rope_type": "dynamic", "factor": 2.0, "max_trained_positions": 64}
+    table = get_rope(4, served, rope_parameters=block, dtype=F64).cos_sin_cache
+    assert table.shape == (served, 4) and table[1, 3].asin() == pytest.approx(0.01 / stretch)
+
+
+@pytest.mark.parametrize(("keys", "scale"), [({}, 1), ({"attn_factor": 1.5}, 1.5)])
+def test_apply_yarn_scaling_false(keys, scale):
+    block = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8, "apply_yarn_scaling": False}
+    assert get_rope(4, 32, rope_parameters=block | keys).cos_sin_cache[0, 0] == scale
