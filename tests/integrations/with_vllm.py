@@ -86,7 +86,10 @@ def assert_rotates_in_place_as(native, layer, positions, q, k, *offsets):
 @every_layer
 @both_pairings
 def test_our_layers_agree_with_forward_native(parameters, neox):
-    theirs, layer = (side.get_rope(HEAD, LENGTH, neox, parameters, torch.float32) for side in (real, ours))
+    layer = ours.get_rope(HEAD, LENGTH, neox, parameters, torch.float32)
+    if parameters.get("max_trained_positions", 0) > LENGTH:  # vLLM scales such a layer, and the models do not.
+        parameters = {}
+    theirs = real.get_rope(HEAD, LENGTH, neox, parameters, torch.float32)
     assert (layer.rotary_dim, layer.is_neox_style) == (theirs.rotary_dim, theirs.is_neox_style)
     assert getattr(layer, "scaling_factor_to_offset", None) == getattr(theirs, "scaling_factor_to_offset", None)
     error = LENGTH * 4 * 2.0**-22  # of vLLM's float32 angles, in the longest table
