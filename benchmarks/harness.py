@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import fcntl
 import json
 import multiprocessing
 import os
-from collections.abc import Callable, Sequence
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -23,6 +25,14 @@ def compile_in_parallel(warm_up: Callable[[Any], None], items: Sequence[Any]) ->
         for result in [pool.apply_async(warm_up, (item,)) for item in items]:
             with contextlib.suppress(Exception):
                 result.get(120)
+
+
+@contextlib.contextmanager
+def exclusive() -> Iterator[None]:
+    """Benchmarks may compile side by side, but only one times the GPU at once."""
+    with open(Path(tempfile.gettempdir()) / "ropekit-benchmarks.lock", "w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def save(path: Path, rows: Any) -> None:

@@ -7,9 +7,11 @@ import math
 from collections.abc import Sequence
 from numbers import Integral
 
-from .call.validate import MAX_HEAD_DIM, MAX_POSITION_AXES, shown
+from .call.validate import MAX_HEAD_DIM, shown
 
 __all__ = ["axial", "chunked", "interleaved", "spatial_first"]
+
+_MAX_TOTAL = 4 * MAX_HEAD_DIM
 
 
 def chunked(sections: Sequence[int]) -> tuple[int, ...]:
@@ -64,12 +66,12 @@ def axial(dims: Sequence[int], base: float = 10_000.0) -> tuple[tuple[int, ...],
 
 
 def _sizes(name: str, values: Sequence[int]) -> list[int]:
-    if isinstance(values, Sequence) and len(values) > MAX_POSITION_AXES:
-        raise ValueError(f"{name} has {len(values)} entries, above the limit of {MAX_POSITION_AXES} axes")
+    if isinstance(values, Sequence) and len(values) > MAX_HEAD_DIM:
+        raise ValueError(f"{name} has {len(values)} entries, more than any head has pairs")
     if not isinstance(values, Sequence) or any(isinstance(v, bool) or not isinstance(v, Integral) for v in values):
         raise TypeError(f"{name} must be a sequence of ints, got {shown(values)}")
     if not any(values) or min(values) < 0:
         raise ValueError(f"{name} must have a positive entry and no negative one, got {shown(list(values))}")
-    if sum(values) > MAX_HEAD_DIM:
-        raise ValueError(f"{name} is {shown(list(values))}, more than a head of at most {MAX_HEAD_DIM} values has")
+    if sum(values) > _MAX_TOTAL:
+        raise ValueError(f"{name} is {shown(list(values))}, which adds up to more than the limit of {_MAX_TOTAL}")
     return [int(value) for value in values]

@@ -39,7 +39,7 @@ def scale_each(scaling: Scaling, inv_freq: Sequence[float], axes: Sequence[int] 
 
 
 def _base_of(ladder: Sequence[float], given: float) -> float | None:
-    if min(ladder) <= 0:
+    if min(ladder) <= 0 <= max(ladder):  # All may be negative, where a model turns the other way.
         return None
     count = len(ladder)
     for base in (given, (ladder[0] / ladder[-1]) ** (count / max(count - 1, 1))):

@@ -297,10 +297,8 @@ def _describe(
     head_dim, rotary_dim, rotary_start, pairing, axes, frequencies = geometry
     check_head_dim("q", q, head_dim)
     check_head_dim("k", k, head_dim)
-    call = describe_rotation(
-        rotary_dim, rotary_start, pairing, axes, head_axis, inverse, inplace, rounding, q, k, None, None, positions
-    )
-    return call._replace(options=call.options._replace(frequencies=frequencies))
+    options = (rotary_dim, rotary_start, pairing, axes, head_axis, inverse, inplace, rounding)
+    return describe_rotation(*options, q, k, None, None, positions, frequencies)
 
 
 def _describe_shift(geometry: tuple[Any, ...], head_axis: int, k_cache: Tensor, delta: Tensor, slots: Any) -> Call:

@@ -97,6 +97,7 @@ def describe_rotation(
     cos: Any,
     sin: Any,
     positions: Any,
+    frequencies: str | None = None,
 ) -> Call:
     check_pairing(pairing)
     check_integer("head_axis", head_axis)
@@ -114,6 +115,7 @@ def describe_rotation(
         k_start=rotary_start,
         pairing=pairing,
         axes=axes,
+        frequencies=frequencies,
         inverse=bool(inverse),
         stepwise=rounding == "stepwise",
         inplace=bool(inplace),

@@ -159,7 +159,7 @@ class Yarn(Scaling):
         return start, end + 0.001 if start == end else end
 
     def _scale_ladder(self, ladder: Sequence[float], base: float) -> tuple[float, ...]:
-        return self._scale(ladder, base, ladder[0])
+        return self._scale(ladder, base, abs(ladder[0]))
 
     def _scale(self, inv_freq: Sequence[float], base: float, fastest: float = 1.0) -> tuple[float, ...]:
         start, end = self._ramp(len(inv_freq), base, fastest)

@@ -2,13 +2,14 @@
 
 import gc
 import weakref
+from unittest import mock
 
 import eager
 import pytest
 import torch
 from eager import assert_same, randn
 
-from ropekit import Rope, rotate
+from ropekit import QKNorm, Rope, rotate
 from ropekit.plans import cache
 
 
@@ -80,3 +81,102 @@ def test_positions_that_grow_into_the_output_are_refused():
     rope(memory[8:16].view(2, 1, 4), None, memory[:4].view(2, 2), inplace=True)
     with pytest.raises(ValueError, match="positions and q overlap"):
         rope(memory[8:28].view(5, 1, 4), None, memory[:10].view(2, 5), inplace=True)
+
+
+LAYOUTS = {
+    "dense BSHD": lambda x: (x[:, :, :4].contiguous(), x[:, :, 4:5].contiguous(), -2),
+    "packed BSHD": lambda x: (x[:, :, :4], x[:, :, 4:5], -2),
+    "BSHD seen as BHSD": lambda x: (x[:, :, :4].transpose(1, 2), x[:, :, 4:5].transpose(1, 2), 1),
+    "dense BHSD": lambda x: (x[:, :, :4].transpose(1, 2).contiguous(), x[:, :, 4:6].transpose(1, 2).contiguous(), 1),
+    "packed BHSD": lambda x: (*x.transpose(1, 2).contiguous().split([4, 1, 1], 1)[:2], 1),
+    "the start of a longer BHSD": lambda x: (x.new_zeros(5, 6, 12, 8)[: len(x), :, : x.shape[1]].normal_(), None, 1),
+}
+
+
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("tables", ["for each token", "shared and sliced", "looked up"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_one_plan_serves_every_batch_and_length(device, plans, layout, tables, inplace):
+    whole = randn(device, 2, 20, 4)
+    for batch, length in ((2, 3), (3, 2), (2, 2), (4, 7), (2, 3)):
+        q, k, head_axis = LAYOUTS[layout](randn(device, batch, length, 6, 8))
+        positions = torch.randint(length, (batch, length), device=device)
+        rows = whole[:, :length] if tables == "shared and sliced" else whole[:, positions]
+        given = (*whole[:, : length + batch], positions) if tables == "looked up" else rows
+        expected = [None if x is None else eager.rotate_once(x.movedim(head_axis, -2), *rows) for x in (q, k)]
+        results = rotate(q, k, *given, head_axis=head_axis, inplace=inplace)
+        assert_same([None if x is None else x.movedim(head_axis, -2) for x in results], expected)
+    assert plans() == 1
+
+
+def test_sizes_that_share_a_plan_must_still_agree():
+    def call(q_tokens, k_tokens, table_tokens):
+        rotate(torch.ones(*q_tokens, 2, 8), torch.ones(*k_tokens, 1, 8), *torch.ones(2, *table_tokens, 4))
+
+    call((2, 3), (2, 3), (2, 3))
+    for sizes in [((2, 3), (3, 2), (2, 3)), ((3, 2), (3, 2), (2, 3)), ((4, 5), (4, 5), (4, 6))]:
+        with pytest.raises(ValueError, match="token axes"):
+            call(*sizes)
+    call((4, 5), (4, 5), (4, 5))
+
+
+def test_an_output_that_grows_into_itself_is_refused(plans):
+    memory = torch.zeros(99)
+    Rope(4)(memory.as_strided((2, 3, 4), (16, 4, 1)), None, torch.arange(3), head_axis=0, inplace=True)
+    with pytest.raises(ValueError, match="q overlaps itself"):
+        Rope(4)(memory.as_strided((2, 5, 4), (16, 4, 1)), None, torch.arange(5), head_axis=0, inplace=True)
+    assert plans() == 1
+
+
+def test_the_norms_backward_needs_no_new_plan_for_a_new_length(plans):
+    weight, counts = torch.ones(8, requires_grad=True), []
+    for length in (20, 45, 99):
+        q = torch.randn(2, length, 2, 8)
+        Rope(8)(q, None, torch.arange(length), norm=QKNorm(weight, None))[0].backward(q)
+        counts.append(plans())
+    assert counts == [counts[0]] * 3
+
+
+def test_more_layouts_in_turn_than_are_kept_still_mostly_find_their_plan(monkeypatch):
+    monkeypatch.setattr(cache, "MAX_PLANS_A_KEY", 16)
+    calls = [(torch.ones(2, heads, 4), None, torch.arange(2)) for heads in range(1, 18)]
+    with mock.patch.object(cache, "Plan", wraps=cache.Plan) as planned:
+        for call in calls * 10:
+            Rope(4)(*call)
+    assert planned.call_count < 3 * len(calls)
+
+
+@pytest.mark.parametrize(
+    ("good", "bad"),
+    [
+        ({"rotary_dim": 8}, {"rotary_dim": 8.0}),
+        ({"rotary_start": 0}, {"rotary_start": False}),
+        ({"head_axis": 1}, {"head_axis": True}),
+        ({"head_axis": -2}, {"head_axis": -2.0}),
+        ({"axes": (0, 0, 1, 1)}, {"axes": (0, 0, 1.0, 1)}),
+        ({"norm": QKNorm(None, None, eps=1)}, {"norm": QKNorm(None, None, eps=1 + 0j)}),
+        ({"norm": QKNorm(None, None, across_heads=True)}, {"norm": QKNorm(None, None, across_heads=1)}),
+    ],
+)
+def test_an_equal_option_of_another_type_is_refused_even_with_a_plan(good, bad):
+    q, table = torch.ones(4, 2, 8), torch.ones(4, 4)
+    positions = torch.zeros((2, 4) if "axes" in good else (4,), dtype=torch.int64)
+    rotate(q, None, table, table, positions, **good)
+    with pytest.raises((TypeError, ValueError), match=next(iter(bad))):
+        rotate(q, None, table, table, positions, **bad)
+
+
+def test_a_tensor_used_as_a_flag_is_read_each_time():
+    q, (cos, sin), flag = torch.randn(3, 2, 8), torch.randn(2, 3, 4), torch.tensor(False)
+    assert_same(rotate(q, None, cos, sin, inverse=flag)[0], eager.rotate(q, cos, sin))
+    assert_same(rotate(q, None, cos, sin, inverse=flag.fill_(True))[0], eager.rotate(q, cos, -sin))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+@pytest.mark.parametrize("which", range(4))
+def test_a_nested_tensor_is_refused_even_with_a_plan(which):
+    tensors = [torch.ones(2, 3, 2, 8), torch.ones(2, 3, 1, 8), torch.ones(2, 3, 4), torch.ones(2, 3, 4)]
+    rotate(*tensors)
+    tensors[which] = torch.nested.nested_tensor([tensors[which][0], tensors[which][1, :2]])
+    with pytest.raises(TypeError, match="nested"):
+        rotate(*tensors)

@@ -176,7 +176,10 @@ class Call(NamedTuple):
 
     def writes(self) -> bool:
         """Whether the call changes a tensor of the caller's."""
-        return self.options.inplace or any([getattr(self, name) is not None for name in WRITTEN])
+        for name in WRITTEN:
+            if getattr(self, name) is not None:
+                return True
+        return self.options.inplace
 
     def missing_outputs(self) -> list[str]:
         """Which of "q" and "k" need a new tensor for their result."""

@@ -20,8 +20,8 @@ class Growing:
     sizes: tuple[int, ...]  # by their number
 
     def __repr__(self) -> str:
-        """As a Python expression."""
-        return " * ".join([str(self.unit)] * (self.unit != 1) + [f"n{size}" for size in self.sizes])
+        """As a Python expression in the variable sizes, `n`."""
+        return " * ".join([str(self.unit)] * (self.unit != 1) + [f"n[{size}]" for size in self.sizes])
 
 
 def unit_of(number: int | Growing) -> int:

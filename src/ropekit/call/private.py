@@ -7,7 +7,6 @@ to serve that route.
 from __future__ import annotations
 
 import contextlib
-import functools
 import operator
 import os
 import sys
@@ -49,8 +48,9 @@ current_cuda_stream = _find(torch, "_C._cuda_getCurrentRawStream") if _has_cuda 
 getenv = _find(os, "environ._data.get")  # takes `env_key(name)`
 env_key = _find(os, "environ.encodekey")
 
-_HAS_LEVEL = isinstance(_find(forward_ad, "_current_level"), int)
-forward_ad_level = functools.partial(getattr, forward_ad, "_current_level", -1)  # -1 outside forward-mode AD
+LEVEL = "_current_level"  # `FORWARD_AD[LEVEL]` is -1 outside forward-mode AD.
+_HAS_LEVEL = isinstance(_find(forward_ad, LEVEL), int)
+FORWARD_AD = vars(forward_ad) if _HAS_LEVEL else {LEVEL: -1}
 
 
 def transform_is_active() -> bool:

@@ -18,7 +18,6 @@ from .operands import FLOATS, FP8, INDICES, OPERANDS, PARTS, POSITIONS, Form
 
 PAIRINGS = ("half", "interleaved")
 MAX_HEAD_DIM = 65_536  # Models have up to 1024.
-MAX_POSITION_AXES = 64  # Models have up to 4.
 _SHORT = reprlib.Repr()
 _SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 80, 200
 
@@ -105,8 +104,8 @@ def check_span(head_dim: int, rotary_start: int, rotary_dim: int | None) -> None
 def check_axes(axes: Sequence[int], pairs: int) -> None:
     if len(axes) != pairs:
         raise ValueError(f"axes has {len(axes)} entries, expected one for each of the {pairs} pairs")
-    if not all([type(axis) is int and 0 <= axis < MAX_POSITION_AXES for axis in axes]):
-        raise ValueError(f"axes must hold non-negative ints below {MAX_POSITION_AXES}, got {shown(axes)}")
+    if not all([type(axis) is int and axis >= 0 for axis in axes]):
+        raise ValueError(f"axes must hold non-negative ints, got {shown(axes)}")
 
 
 def check_position_axes(positions: Tensor, axes: Sequence[int], name: str = "positions") -> None:

@@ -1,4 +1,4 @@
-"""Finding a call's plan and launching it. Once a plan exists, `replay` is all that a call runs."""
+"""Finding a call's plan and launching it. Once a plan exists, `run` is all that a call runs."""
 
 from __future__ import annotations
 
@@ -6,16 +6,17 @@ import itertools
 import os
 import random
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from ..backends import reference
 from ..call import private
 from ..call.call import Call, Describe, Outputs, flattened
 from ..call.layout import Launch
-from ..call.private import getenv, increment_version
+from ..call.private import FORWARD_AD, LEVEL, count_dispatch_modes, getenv, increment_version
 from ..call.validate import check_indices, validate
 from . import choice, overlap
 from .generated import Site
@@ -33,78 +34,81 @@ _random = random.Random(0)
 _chosen_backend = choice.chosen.get
 _BACKEND, _CHECK = map(private.env_key, ("ROPEKIT_BACKEND", "ROPEKIT_CHECK"))
 
-Differentiate = Callable[[Call], Outputs]
+Run = Callable[[Describe, tuple[Any, ...], tuple[Any, ...]], Outputs]
 
 
-def run(
-    describe: Describe, settings: Any, tensors: tuple[Any, ...], differentiate: Differentiate | None = None
-) -> Outputs:
-    """Carry out `describe(*settings, *tensors)` on plain tensors. Returns the results of q and k where they are new.
+def runner(otherwise: Run, differentiate: Callable[[Call], Outputs] | None) -> Callable[..., Outputs]:
+    """A function that carries out `describe(*settings, *tensors)`, and returns q's and k's results where they are new.
 
-    `describe` must be a module-level function and `settings` hashable: together they key the plans. A call that needs a
-    gradient goes to `differentiate`, if there is one.
+    It runs the call's plan, without calling `describe`, or else hands its arguments to `otherwise`. `describe` must be
+    a module-level function, since it keys the plans together with the settings. With `differentiate`, it also stands
+    aside while PyTorch watches, and hands over the calls that need a gradient.
     """
-    if not private.MISSING and (new := replay(describe, settings, tensors, differentiate)):
+
+    def run(describe: Describe, settings: Any, tensors: tuple[Any, ...], plans: tuple[Plan, ...] = ()) -> Outputs:
+        # A plan's guard overlooks forward-mode AD, and some dispatch modes, such as selective checkpointing's.
+        if differentiate and (is_dynamo_compiling() or FORWARD_AD[LEVEL] >= 0 or count_dispatch_modes()):
+            return otherwise(describe, settings, tensors)
+        key = (describe, settings, len(tensors), _chosen_backend() or getenv(_BACKEND))
+        try:
+            plans = plans or _plans[key]
+        except (KeyError, TypeError):  # The latter: a setting is not hashable.
+            plans = ()
+        for plan in plans:
+            if site := plan.match(settings, tensors):
+                break
+        else:
+            return otherwise(describe, settings, tensors)
+        if plan is not plans[0] and plan not in plans[:3]:  # A few layouts that alternate would only trade places.
+            _move_to_front(key, plan)
+
+        if plan.tracks_grad and differentiate and torch.is_grad_enabled():
+            return differentiate(describe(*settings, *tensors))
+        new: Outputs = NOTHING_NEW
+        if plan.allocates:
+            q_out = k_out = None
+            if plan.new_q is not None:
+                q_out = plan.empty_like(tensors[plan.new_q])
+                site += (q_out.data_ptr(),)
+            if plan.new_k is not None:
+                k_out = plan.empty_like(tensors[plan.new_k])
+                site += (k_out.data_ptr(),)
+            new = q_out, k_out
+        launch = plan.launches.get(site) or _bind(plan, site)
+        if launch is None or getenv(_CHECK):
+            _run_checked(describe(*settings, *tensors), new, launch)
+        else:
+            try:
+                launch()
+            except IndexError:
+                check_indices(describe(*settings, *tensors))  # names the index
+                raise
+        if plan.written is not None:
+            increment_version(plan.written(tensors))
         return new
+
+    return run
+
+
+def plan_and_run(describe: Describe, settings: Any, tensors: tuple[Any, ...], run: Callable[..., Outputs]) -> Outputs:
+    """Make the plan of a call on plain tensors, and have `run` use it."""
     call = describe(*settings, *tensors)
     validate(call)
     if private.MISSING or call.device().type not in ("cpu", "cuda"):
         return run_unplanned(call)
     if _could_change(settings):
-        return run(*flattened(call), differentiate)
-    plan = Plan(describe, settings, tensors, call)
-    _keep((describe, settings, len(tensors), _chosen_backend() or getenv(_BACKEND)), plan)
-    new = replay(describe, settings, tensors, differentiate, (plan,))
-    assert new is not None, "a plan does not match the call that it was made for"
-    return new
-
-
-def replay(
-    describe: Describe,
-    settings: Any,
-    tensors: tuple[Any, ...],
-    differentiate: Differentiate | None,
-    plans: Sequence[Plan] = (),
-) -> Outputs | None:
-    """As `run`, but does nothing and returns None if the call has no plan."""
+        return run(*flattened(call))
     key = (describe, settings, len(tensors), _chosen_backend() or getenv(_BACKEND))
-    try:
-        plans = plans or _plans[key]
-    except (KeyError, TypeError):  # The latter: a setting is not hashable.
-        return None
-    for plan in plans:
-        if site := plan.match(settings, *tensors):
-            break
-    else:
-        return None
-    if plan is not plans[0] and plan not in plans[:3]:  # A few layouts that alternate would only trade places.
-        _move_to_front(key, plan)
+    plan = Plan(describe, settings, tensors, call)
+    assert plan.match(settings, tensors), "a plan does not match the call that it was made for"
+    _keep(key, plan)
+    return run(describe, settings, tensors, (plan,))
 
-    if plan.tracks_grad and differentiate is not None and torch.is_grad_enabled():
-        return differentiate(describe(*settings, *tensors))
-    new: Outputs = NOTHING_NEW
-    if plan.allocates:
-        q_out = k_out = None
-        if plan.new_q is not None:
-            q_out = plan.empty_like(tensors[plan.new_q])
-            site += (q_out.data_ptr(),)
-        if plan.new_k is not None:
-            k_out = plan.empty_like(tensors[plan.new_k])
-            site += (k_out.data_ptr(),)
-        new = q_out, k_out
 
-    launch = plan.launches.get(site) or _bind(plan, site)
-    if launch is None or getenv(_CHECK):
-        _run_checked(describe(*settings, *tensors), new, launch)
-    else:
-        try:
-            launch()
-        except IndexError:
-            check_indices(describe(*settings, *tensors))  # names the index
-            raise
-    if plan.written is not None:
-        increment_version(plan.written(tensors))
-    return new
+# For plain tensors, where autograd has had its turn.
+run: Callable[..., Outputs] = runner(
+    lambda describe, settings, tensors: plan_and_run(describe, settings, tensors, run), None
+)
 
 
 def run_unplanned(call: Call) -> Outputs:
@@ -157,10 +161,11 @@ def _drop_one(key: tuple[Any, ...]) -> None:
 
 def _bind(plan: Plan, site: Site) -> Launch | None:
     launch = plan.bind(site)
+    if next(_bindings) % MAX_LAUNCHES == 0:
+        for each in itertools.chain(*_plans.values()):
+            each.launches.clear()
+            each.guards.clear()
     if launch is not None:
-        if next(_bindings) % MAX_LAUNCHES == 0:
-            for each in itertools.chain(*_plans.values()):
-                each.launches.clear()
         plan.launches[site] = launch
     return launch
 

@@ -109,12 +109,12 @@ def _variable_dims(fixed: Family) -> tuple[list[dict[int, int]], list[int]]:
 
 
 def _growing(shape: Shape, dims: dict[int, int], values: Sequence[int]) -> Shape:
-    """If each stride is a multiple of all that lies within it, as in dense and packed tensors, it grows with that."""
+    """If each stride is a multiple of the variable axes within it, as in dense and packed tensors, it grows."""
     sizes = tuple([Growing(1, (dims[dim],)) if dim in dims else size for dim, size in enumerate(shape.sizes)])
     axes = [(value_of(stride, ()), value_of(size, ())) for size, stride in zip(*shape[1:], strict=True)]
     strides = list(shape.strides)
     within: list[int] = []
-    extent, after_variable = 1, False
+    extent, after_variable = 1, False  # of the last variable axis
     for (stride, size), dim in sorted(zip(axes, range(len(axes)), strict=True)):
         if size == 1 or stride == 0:
             after_variable &= stride != extent
@@ -124,6 +124,6 @@ def _growing(shape: Shape, dims: dict[int, int], values: Sequence[int]) -> Shape
             return shape._replace(sizes=sizes)
         if within:
             strides[dim] = Growing(stride // math.prod([values[i] for i in within]), tuple(sorted(within)))
-        within += [dims[dim]] if dim in dims else []
-        extent, after_variable = stride * size, dim in dims
+        if after_variable := dim in dims:
+            within, extent = [*within, dims[dim]], stride * size
     return Shape(shape.dtype, sizes, tuple(strides))

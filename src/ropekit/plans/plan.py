@@ -16,7 +16,7 @@ from ..call.call import Call, Describe
 from ..call.layout import Growing, Launch, Layout, View, layout_of, no_launch
 from ..call.operands import OPERANDS, PARTS
 from . import choice, overlap
-from .generated import Site, first_places, matcher, measurer
+from .generated import Guards, Site, first_places, function, matcher
 from .growth import Family, family_of, value_of
 from .overlap import Footprint
 
@@ -62,18 +62,19 @@ class Plan:
         watched = [name for name in overlap.watched(family.call) if name in theirs] if written else []
         self._regions = [_region(family, name, watched) for name in watched]
         self._might_overlap_itself = [r for r in self._regions if r.written and not _stays_nested(r.footprint)]
-        self._sizes = slice(1, 1 + len(family.primes))
 
         layout = _layout(family, call.device())
-        self.match = matcher(settings, tensors, family, layout.device)
-        self._measure = measurer(family, _numbers(family, layout, dict(zip(watched, self._regions, strict=True))))
+        self.guards: Guards = {}
+        self.launches: dict[Site, Launch] = {}
+        self.match = matcher(settings, tensors, family.shapes, layout.device, self.guards)
+        site = ["stream", "n", *[f"p{index}" for index in range(len(family.shapes))]]
+        self._measure = function(site, _numbers(family, layout, dict(zip(watched, self._regions, strict=True))))
         self._is_empty = not any(math.prod(view.shape[-2:]) for view in layout.sides.values())
         self._binder = None
         if any(tensor.is_neg() or tensor.is_conj() for tensor in given):
             warn_slow("a tensor is a lazily negated view")
         else:
             self._binder = choice.prepare(layout)
-        self.launches: dict[Site, Launch] = {}
 
     def bind(self, site: Site) -> Launch | None:
         """Check what depends on pointers and sizes, and return the launch; None stands for the reference."""
@@ -81,7 +82,7 @@ class Plan:
         if numbers[0] == 0 or self._is_empty:
             return no_launch
         if spans:
-            self._check_overlap(spans, site[self._sizes])
+            self._check_overlap(spans, site[1])
         try:
             return self._binder and self._binder(site[0], numbers)
         except Broken as reason:

@@ -15,31 +15,29 @@ from torch.compiler import is_dynamo_compiling
 from ..backends import reference, warn_slow
 from ..backends.reference.angles import exporting_onnx
 from ..call import private
-from ..call.call import Call, Describe, Options, Outputs, flattened, from_names
+from ..call.call import Call, Describe, Outputs, flattened, from_names
 from ..call.operands import OPERANDS
-from ..call.private import count_dispatch_modes, forward_ad_level
 from ..call.validate import check_indices, validate
 from ..plans import cache
-from ..plans.cache import replay
 from . import gradients, modes, operators
 
-_REPLAYS = not private.MISSING
 
-
-def run(describe: Describe, settings: tuple[Any, ...], tensors: tuple[Any, ...]) -> Outputs:
-    """Carry out `describe(*settings, *tensors)`, and return the results of q and k where they are new tensors.
-
-    `describe` must be a module-level function. Once a plan exists for such settings and tensors, it is not called.
-    """
-    # A plan's guard overlooks forward-mode AD, and some dispatch modes, such as selective checkpointing's.
-    if is_dynamo_compiling() or forward_ad_level() >= 0 or count_dispatch_modes() or not _REPLAYS:
-        return _indirect(describe(*settings, *tensors))
-    if new := replay(describe, settings, tensors, _differentiable):
-        return new
+def _without_plan(describe: Describe, settings: tuple[Any, ...], tensors: tuple[Any, ...]) -> Outputs:
     call = describe(*settings, *tensors)
-    if modes.is_memory(call) and modes.can_have_plan(call) and not exporting_onnx():
-        return cache.run(describe, settings, tensors, _differentiable)
+    if not is_dynamo_compiling() and modes.is_memory(call) and modes.can_have_plan(call) and not exporting_onnx():
+        return cache.plan_and_run(describe, settings, tensors, run)
     return _indirect(call)
+
+
+def _differentiable(call: Call) -> Outputs:
+    """A valid call on plain tensors, some of which require a gradient."""
+    tensors = call.tensors()
+    _check_differentiable(call, tensors)
+    return Rotation.apply(call, tensors, *tensors.values())
+
+
+# run(describe, settings, tensors) carries out the call `describe(*settings, *tensors)`.
+run = cache.runner(_without_plan, _differentiable)
 
 
 def run_call(call: Call) -> Outputs:
@@ -63,7 +61,7 @@ def _indirect(call: Call) -> Outputs:
     if modes.is_sharded(*tensors):
         return _sharded(call)
     if torch.is_grad_enabled():
-        _check_differentiable(call)
+        _check_differentiable(call, call.tensors())
     if modes.is_transformed(call) or not modes.can_have_plan(call) or (not is_dynamo_compiling() and exporting_onnx()):
         return _composite(call)
     if not call.writes():
@@ -116,32 +114,27 @@ def _laid_out_like(result: Tensor | None, x: Tensor) -> Tensor | None:
     return result.permute(order).contiguous().movedim(list(range(x.dim())), order)
 
 
-def _check_differentiable(call: Call) -> None:
-    for name, tensor in call.tensors().items():
-        if tensor.requires_grad and call.writes():
+def _check_differentiable(call: Call, tensors: dict[str, Tensor]) -> None:
+    writes = call.writes()
+    for name, tensor in tensors.items():
+        if writes and tensor.requires_grad:
             raise RuntimeError(
                 f"{name} requires grad, but inplace, out, store and shift are not differentiable; "
                 "leave them out, or call under torch.no_grad()"
             )
-        if tensor.requires_grad and not OPERANDS[name].differentiable and OPERANDS[name].side is None:
+        if not OPERANDS[name].differentiable and tensor.requires_grad:
             raise RuntimeError(f"{name} requires grad; compute cos and sin from it and pass them to ropekit.rotate")
-
-
-def _differentiable(call: Call) -> Outputs:
-    """A valid call on plain tensors, some of which require a gradient."""
-    _check_differentiable(call)
-    _, settings, tensors = flattened(call)
-    return Rotation.apply(*settings, *tensors)
 
 
 class Rotation(torch.autograd.Function):
     """`ropekit::rotate` without the dispatcher's cost."""
 
     @staticmethod
-    def forward(ctx: Any, options: Options, names: tuple[str, ...], *tensors: Any) -> Outputs:
-        outputs = cache.run(from_names, (options, names), tensors)
-        gradients.save(ctx, from_names(options, names, *tensors), outputs)
-        ctx.names = names
+    def forward(ctx: Any, call: Call, named: dict[str, Tensor], *tensors: Any) -> Outputs:
+        """`named` are the call's tensors, which are then listed for autograd to see."""
+        ctx.names = tuple(named)
+        outputs = cache.run(from_names, (call.options, ctx.names), tensors)
+        gradients.save(ctx, call, named, outputs)
         return outputs
 
     @staticmethod
@@ -159,7 +152,8 @@ def _norm_backward(call: Call) -> dict[str, Tensor]:
 
 
 def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
-    gradients.save(ctx, operators.ROTATE.call_of(*inputs), output)
+    call = operators.ROTATE.call_of(*inputs)
+    gradients.save(ctx, call, call.tensors(), output)
 
 
 def _backward_of_operator(ctx: Any, q_grad: Any, k_grad: Any) -> tuple[Any, ...]:

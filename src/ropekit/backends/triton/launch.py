@@ -23,6 +23,7 @@ from .program import VECTOR_BYTES, Parameter, Program, build, host_constants
 
 MAX_BLOCKS, MAX_HIP_THREADS = 2**31 - 1, 2**32 - 1
 MAX_HEAD_DIM = 8192
+MAX_POSITION_AXES = 16  # The code for each is written out. Models have up to 4.
 MAX_VALUES_ACROSS_HEADS = 32_768  # They must fit one block's registers. MiniMax-M2 has 6144.
 Starter = Callable[[int, int, Sequence[int]], Launch]  # blocks, stream, the parameters' values
 
@@ -39,6 +40,8 @@ class Launcher:
                 raise PastLimit(f"the GPU kernel takes heads of at most {MAX_HEAD_DIM} values")
             if layout.options.across_heads and side != "v" and math.prod(view.shape[-2:]) > MAX_VALUES_ACROSS_HEADS:
                 raise PastLimit(f"the GPU kernel normalises across at most {MAX_VALUES_ACROSS_HEADS} values of a token")
+        if "positions" in layout.views and layout.views["positions"].shape[0] > MAX_POSITION_AXES:
+            raise PastLimit(f"the GPU kernel takes at most {MAX_POSITION_AXES} position axes")
         self.layout = layout
         self.constants = {name: constant(*typed, layout.device) for name, typed in host_constants(layout).items()}
         self._addresses = slice(1, 1 + len(layout.views))
