@@ -11,22 +11,22 @@ import pytest
 pytest.importorskip("triton")
 
 
-@pytest.mark.parametrize("target", ["sm_90", "sm_80", "gfx942"])
+@pytest.mark.parametrize("target", ["sm_75", "sm_80", "sm_89", "sm_90", "sm_100", "sm_120", "gfx942", "gfx1100"])
 def test_the_kernels_compile(target):
     command = [sys.executable, Path(__file__).with_name("compile_offline.py"), target]
-    kernels = json.loads(
-        subprocess.check_output(
-            command, env={**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
-        )
-    )
-    assert len(kernels) == 12 and all(kernel["binary"] for kernel in kernels.values())
-    if target == "gfx942":
+    environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
+    kernels = json.loads(subprocess.check_output(command, env=environment))
+    assert len(kernels) == 11 and all(kernel["binary"] for kernel in kernels.values())
+    # This is read in the machine code, since an assembler may fuse what the PTX keeps apart. AMD's sine uses them.
+    unfused = ["table"] + ["computed", "norm", "across heads", "shift", "projection"] * target.startswith("sm")
+    assert {name: kernels[name]["fused"] for name in unfused} == dict.fromkeys(unfused, 0)
+    if not target.startswith("sm"):
         return
     for kernel in kernels.values():
         assert kernel["direct"]
-        assert ("griddepcontrol.wait" in kernel["instructions"]) == (target == "sm_90")
+        assert ("griddepcontrol.wait" in kernel["instructions"]) == (int(target[3:]) >= 90)
     assert [kernels[name]["shared"] for name in ("table", "computed", "fused")] == [0, 0, 0]
     for name in ("table", "computed"):
         instructions = kernels[name]["instructions"]
-        assert "ld.global.v4.b32" in instructions and not any(word.startswith("fma") for word in instructions)
+        assert "ld.global.v4.b32" in instructions
         assert [word for word in instructions if word.startswith("st.")] == ["st.global.v4.b32"]

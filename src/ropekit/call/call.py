@@ -63,6 +63,8 @@ class Side(NamedTuple):
     grad: Any = None
     sums: Any = None
     bias_sums: Any = None
+    matrix: Any = None
+    matrix_bias: Any = None
 
 
 class Call(NamedTuple):
@@ -74,6 +76,9 @@ class Call(NamedTuple):
 
     With `q_grad` or `k_grad` the call is the norm's backward: it writes the gradients of q and k to their outputs, and
     partial sums of the weights' and biases' gradients to the `sums`.
+
+    With `hidden`, [tokens..., 1, size], the values of q, k and v are its products with their matrices, plus the
+    matrices' biases, rounded to their dtype. The tensors `q`, `k` and `v` are then not read.
 
     Every tensor is optional. They are typed Any since which ones exist depends on the others.
     """
@@ -108,6 +113,13 @@ class Call(NamedTuple):
     k_sums: Any = None
     q_bias_sums: Any = None
     k_bias_sums: Any = None
+    hidden: Any = None
+    q_matrix: Any = None
+    k_matrix: Any = None
+    v_matrix: Any = None
+    q_matrix_bias: Any = None
+    k_matrix_bias: Any = None
+    v_matrix_bias: Any = None
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in zip(OPERANDS, self[1:]) if value is not None}  # noqa: B905

@@ -22,6 +22,7 @@ class Form(enum.Enum):
     INDEX = "[] for each token"
     PAIRS = "[pairs]"
     WEIGHT = "[heads, dim]"
+    MATRIX = "[heads, dim, hidden]"
     SCALE = "[heads]"
     CACHE = "[pages, page_size, heads, dim], with one page if the slots are evenly spaced"
     SUMS = "[chunks, heads, dim]"
@@ -66,6 +67,13 @@ OPERANDS = {
     "k_sums": Operand(Form.SUMS, "k", "sums", written=True),
     "q_bias_sums": Operand(Form.SUMS, "q", "bias_sums", written=True),
     "k_bias_sums": Operand(Form.SUMS, "k", "bias_sums", written=True),
+    "hidden": Operand(Form.HEADS),
+    "q_matrix": Operand(Form.MATRIX, "q", "matrix"),
+    "k_matrix": Operand(Form.MATRIX, "k", "matrix"),
+    "v_matrix": Operand(Form.MATRIX, "v", "matrix"),
+    "q_matrix_bias": Operand(Form.WEIGHT, "q", "matrix_bias"),
+    "k_matrix_bias": Operand(Form.WEIGHT, "k", "matrix_bias"),
+    "v_matrix_bias": Operand(Form.WEIGHT, "v", "matrix_bias"),
 }
 
 # Each side's operands, by part.

@@ -152,7 +152,7 @@ def _check_heads(call: Call) -> None:
         raise ValueError(
             f"head_axis is {shown(head_axis)}, expected an axis of {lead} {list(x.shape)} other than the last"
         )
-    for name in ("k", "v"):
+    for name in ("k", "v", "hidden"):
         other = getattr(call, name)
         if other is None or name == lead:
             continue
@@ -284,6 +284,8 @@ def _check_parts(call: Call, side: Side) -> None:
             _check_shape(name, tensor, [dim], [heads, dim], *[[heads * dim]] * options.across_heads)
         elif form is Form.SCALE:
             _check_shape(name, tensor, [], [1], [heads])
+        elif form is Form.MATRIX:
+            _check_shape(name, tensor, [heads, dim, call.hidden.shape[-1]])
         elif form is Form.SUMS:
             _check_shape(name, tensor, [*tensor.shape[:1], heads, dim])
         elif tensor.dim() not in (3, 4) or tuple(tensor.shape[-2:]) != (heads, dim):
@@ -292,7 +294,7 @@ def _check_parts(call: Call, side: Side) -> None:
                 f"expected [slots, {heads}, {dim}] or [pages, page_size, {heads}, {dim}]"
             )
         if part not in ("out", "cache"):
-            check_dtype(name, tensor, FLOATS)
+            check_dtype(name, tensor, [side.dtype] if form is Form.MATRIX else FLOATS)
     if not options.shift:
         result = side.dtype if side.name == "v" else options.out_dtype or side.dtype
         _check_destination(f"out for {side.name}", side.out, f"out_scale for {side.name}", side.out_scale, result)

@@ -41,7 +41,8 @@ _ROTATE_INTO = """rotate_into(
     float weight_offset, bool inplace, bool keep_k, ScalarType? out_dtype,
     Tensor? q_bias=None, Tensor? k_bias=None, bool subtract_mean=False, bool across_heads=False,
     bool after_rotation=False, Tensor? q_out_scale=None, Tensor? k_out_scale=None, Tensor? v_out_scale=None,
-    bool shift=False
+    bool shift=False, Tensor? hidden=None, Tensor? q_matrix=None, Tensor? k_matrix=None, Tensor? v_matrix=None,
+    Tensor? q_matrix_bias=None, Tensor? k_matrix_bias=None, Tensor? v_matrix_bias=None
 ) -> ()"""
 
 # The gradients of q, k, q_weight and k_weight.

@@ -2,13 +2,28 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 
-from ..call.call import Describe
+from ..call import private
+from ..call.call import Call, Describe
+from ..call.operands import PARTS
+from ..plans import choice
 from .router import run
+
+MAX_TOKENS = 64  # Past this, cuBLAS is faster.
+MAX_HEAD_DIM = 256
+
+_declined: set[tuple[Any, ...]] = set()
+
+
+class _Declined(Exception):
+    """The rotation has an option that the projection kernel has not."""
 
 
 def project(
@@ -23,7 +38,73 @@ def project(
     """New, dense q, k and v, `[tokens..., heads, head_dim]`, from x, `[tokens..., hidden]`.
 
     The weights and biases are those of three `nn.Linear`s. `describe(*settings, q, k, *tensors)` is the rotation of the
-    projected q and k, into new tensors.
+    projected q and k, into new tensors. Where one launch would not be faster, PyTorch's matmuls run, and then that.
     """
+    if kernel_wins(x, weights, biases, head_dim, tensors):
+        key = (
+            None if is_dynamo_compiling() else (describe, settings, x.dtype, *[getattr(t, "dtype", 0) for t in tensors])
+        )
+        if key is None or key not in _declined:
+            tokens = x.shape[:-1]
+            q, k, v = [x.new_empty(*tokens, weight.shape[0] // head_dim, head_dim) for weight in weights]
+            try:
+                run(_in_place, (describe, settings), (x, *weights, *biases, v, q, k, *tensors))
+                return q, k, v
+            except _Declined:
+                if key is not None:
+                    _declined.add(key)
     q, k, v = [F.linear(x, w, b).unflatten(-1, (-1, head_dim)) for w, b in zip(weights, biases)]  # noqa: B905
     return (*run(describe, settings, (q, k, *tensors)), v)
+
+
+def kernel_wins(
+    x: Tensor, weights: tuple[Tensor, ...], biases: tuple[Any, ...], head_dim: int, others: tuple[Any, ...]
+) -> bool:
+    dtype = x.dtype
+    if dtype not in (torch.bfloat16, torch.float16) or head_dim > MAX_HEAD_DIM or torch.compiler.is_exporting():
+        return False
+    if not (_is_hopper_or_later(x.get_device()) if x.is_cuda else _is_interpreted()):
+        return False
+    if not 0 < x.numel() <= MAX_TOKENS * x.shape[-1] or x.stride(-1) != 1 or torch.jit.is_tracing():
+        return False
+    if torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) != dtype:
+        return False
+    for weight, bias in zip(weights, biases):  # noqa: B905
+        if weight.dtype != dtype or not weight.is_contiguous() or (bias is not None and bias.dtype != dtype):
+            return False
+    if private.transform_is_active():
+        return False
+    learning = (x, *weights, *biases, *others) if torch.is_grad_enabled() else ()
+    return not any([isinstance(tensor, Tensor) and tensor.requires_grad for tensor in learning])
+
+
+@private.assume_constant_result
+def _is_hopper_or_later(device: int) -> bool:
+    return _capability(device) >= 9
+
+
+@functools.cache
+def _capability(device: int) -> int:
+    return 0 if torch.version.hip else torch.cuda.get_device_capability(device)[0]
+
+
+@private.assume_constant_result
+def _is_interpreted() -> bool:
+    return choice.asked_for() == "triton"
+
+
+def _in_place(describe: Describe, settings: tuple[Any, ...], x: Tensor, *tensors: Any) -> Call:
+    weights, biases, (v, *rotated) = tensors[:3], tensors[3:6], tensors[6:]
+    call = describe(*settings, *rotated)
+    if call.options.across_heads or call.options.out_dtype is not None:
+        raise _Declined
+    return projecting(call._replace(options=call.options._replace(inplace=True), v=v, v_out=v), x, weights, biases)
+
+
+def projecting(call: Call, x: Tensor, weights: tuple[Tensor, ...], biases: tuple[Any, ...]) -> Call:
+    """The same call on the projections of x. Its q, k and v then only give their shapes."""
+    operands: dict[str, Any] = {"hidden": x.unsqueeze(-2)}
+    for side, weight, bias in zip(call.sides(), weights, biases):  # noqa: B905
+        operands[PARTS[side.name]["matrix"]] = weight.unflatten(0, (side.heads, side.dim))
+        operands[PARTS[side.name]["matrix_bias"]] = None if bias is None else bias.unflatten(0, (side.heads, side.dim))
+    return call._replace(**operands)

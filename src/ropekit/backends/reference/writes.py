@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from ...call.call import Call, arithmetic_dtype
+from ...call.call import Call, Side, arithmetic_dtype
 from ...call.operands import FP8, PARTS
 from .backward import norm_backward
 from .forward import forward, heads_last
@@ -26,6 +27,8 @@ def run(call: Call) -> None:
         ]
         _store(_quantised(turned, call.k_cache.dtype, None), call.k_cache, call.slots)
         return
+    if call.hidden is not None:
+        call = call._replace(**{side.name: _projected(call.hidden, side) for side in call.sides()})  # type: ignore[arg-type]
     results = dict(zip("qkv", (*forward(call), call.v)))  # noqa: B905
     for side in call.sides():
         x = results[side.name]
@@ -35,6 +38,11 @@ def run(call: Call) -> None:
             side.out.copy_(x)
         if side.cache is not None and x.numel() and side.cache.numel():
             _store(_quantised(heads_last(call, x), side.cache.dtype, side.scale), side.cache, call.slots)
+
+
+def _projected(hidden: Tensor, side: Side) -> Tensor:
+    bias = None if side.matrix_bias is None else side.matrix_bias.flatten()
+    return F.linear(hidden.squeeze(-2), side.matrix.flatten(0, 1), bias).unflatten(-1, (side.heads, side.dim))
 
 
 def _write_gradients(call: Call) -> None:

@@ -16,6 +16,7 @@ IMPLEMENTS = {
     "q", "k", "v", "cos", "sin", "positions", "offsets", "inv_freq", "q_weight", "k_weight", "q_out", "k_out", "v_out",
     "k_cache", "v_cache", "slots", "k_scale", "v_scale", "q_grad", "k_grad", "q_sums", "k_sums",
     "q_bias", "k_bias", "q_bias_sums", "k_bias_sums", "q_out_scale", "k_out_scale", "v_out_scale",
+    "hidden", "q_matrix", "k_matrix", "v_matrix", "q_matrix_bias", "k_matrix_bias", "v_matrix_bias",
     "float16", "bfloat16", "float32", "float64", "int32", "int64", "float8_e4m3fn", "float8_e5m2",
     "float8_e4m3fnuz", "float8_e5m2fnuz",
 }

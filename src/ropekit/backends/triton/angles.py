@@ -80,22 +80,32 @@ def coefficients(
     elif angles.positions is not None:
         angle = _looked_up(angles, constants[2], positions, lives[0], S)
     elif not S.angles_by_head:
-        angle = _table_row(at_token(angles.cos, index), angles.cos.strides[1], lives[0], S)
-        angle = angle + _table_row(at_token(angles.sin, index), angles.sin.strides[1], lives[0], S)
+        angle = _table_rows(angles, at_token(angles.cos, index), at_token(angles.sin, index), lives[0], S)
     turns: tl.tuple = ()
     for turn in tl.static_range(len(lives)):
         if S.angles_by_head:
             own = head + turn * H.step
-            angle = _table_row(at_head(angles.cos, index, own), angles.cos.strides[1], lives[turn], S)
-            angle = angle + _table_row(at_head(angles.sin, index, own), angles.sin.strides[1], lives[turn], S)
+            angle = _table_rows(
+                angles, at_head(angles.cos, index, own), at_head(angles.sin, index, own), lives[turn], S
+            )
         turns = turns + (angle,)
     return turns
 
 
 @triton.jit
-def _table_row(row: tl.tensor, stride: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    """Zeros for rows that are not live."""
-    if not S.table_per_element:
+def _table_rows(angles: Angles, cos: tl.tensor, sin: tl.tensor, live: tl.tensor, S: tl.constexpr) -> tl.tuple:
+    """From the addresses of a row of each table. Zeros for rows that are not live."""
+    cosines = _table_row(cos, angles.cos.strides[1], live, S.cos_phase, S)
+    return cosines + _table_row(sin, angles.sin.strides[1], live, S.sin_phase, S)
+
+
+@triton.jit
+def _table_row(row: tl.tensor, stride: tl.tensor, live: tl.tensor, PHASE: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    if PHASE is not None:
+        # Whole aligned vectors are loaded, and every other value is dropped.
+        first = load_pairs(tl.multiple_of(row - PHASE, [16, 16]), 1, live, 0, True, S)[PHASE]
+        second = first
+    elif not S.table_per_element:
         first = load_span(row, stride, live, 0, S.pairs, S.pair_vector)
         second = first
     else:
@@ -109,8 +119,8 @@ def _looked_up(angles: Angles, pair_axis: tl.tensor, positions: tl.tuple, live: 
     for axis in tl.static_range(len(positions)):
         row = positions[axis].to(tl.int64)
         inside &= row.to(tl.uint64) < angles.rows.to(tl.uint64)
-        c1, c2 = _table_row(angles.cos.pointer + row * angles.cos.strides[0], angles.cos.strides[1], inside, S)
-        s1, s2 = _table_row(angles.sin.pointer + row * angles.sin.strides[0], angles.sin.strides[1], inside, S)
+        cos, sin = angles.cos.pointer + row * angles.cos.strides[0], angles.sin.pointer + row * angles.sin.strides[0]
+        c1, c2, s1, s2 = _table_rows(angles, cos, sin, inside, S)
         if axis == 0:
             cos1, cos2, sin1, sin2 = c1, c2, s1, s2
         else:

@@ -144,10 +144,7 @@ def _store_sums(
     ADJACENT: tl.constexpr = S.writes_adjacent if S.after_rotation else S.reads_adjacent
     head = block.to(tl.int64) * HEADS + tl.arange(0, HEADS)[:, None]
     for turn in tl.static_range(len(turns)):
-        if S.by_head:
-            totals = [tl.sum(tl.reshape(part, (HEADS, S.group, part.shape[1])), 1) for part in turns[turn]]
-        else:
-            totals = [tl.sum(tl.reshape(part, (S.group, HEADS, part.shape[1])), 0) for part in turns[turn]]
+        totals = [tl.sum(tl.reshape(part, (HEADS, S.group, part.shape[1])), 1) for part in turns[turn]]
         own = head + turn * H.step
         row = sums.pointer + chunk.to(tl.int64) * sums.strides[0] + own * sums.strides[1]
         store_heads(row, sums.strides[2], (head < H.step) & (own < H.heads), totals, ADJACENT, H, S)

@@ -21,13 +21,13 @@ from ...call.layout import Launch
 from ...call.private import current_cuda_device
 
 SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters.
-DEFAULT_SHARED_BYTES = 48 * 1024
 _METADATA = ("global_scratch_size", "profile_scratch_size", "num_ctas", "num_warps", "shared", "launch_pdl", "name")
 
-# One buffer holds a launch: CUlaunchConfig, a CUlaunchAttribute, the `extra` list, the parameters' size, and them.
-_HEADER = "<7I4xQQI4x" + "I4xi60x" + "5Q" + "Q"
-_ATTRIBUTE, _EXTRA, _SIZE, _PARAMETERS = 56, 128, 168, 176
-_PROGRAMMATIC_STREAM_SERIALIZATION = 6
+# One buffer holds a launch: CUlaunchConfig, two CUlaunchAttributes, the `extra` list, the parameters' size, them.
+_HEADER = "<7I4xQQI4x" + "I4x3I52x" + "I4xi60x" + "5Q" + "Q"
+_CLUSTER, _DEPENDENT, _EXTRA, _SIZE, _PARAMETERS = 56, 128, 200, 240, 248
+_CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
+_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
 _BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
 
 
@@ -68,29 +68,31 @@ def unsupported(compiled: Any, parameters: int) -> str | None:
     if not entry or re.findall(r"\.param\s+\.[a-z](\d+)", entry[1]) != ["64"] * (parameters + SCRATCH_POINTERS):
         return "its parameters are not laid out as expected"
     scratch = metadata.global_scratch_size or metadata.profile_scratch_size
-    if scratch or metadata.num_ctas != 1 or metadata.shared > DEFAULT_SHARED_BYTES:
-        return "it needs scratch memory, clusters or extra shared memory"
+    if scratch or metadata.num_ctas != 1:
+        return "it needs scratch memory or Triton's own clusters"
     return None
 
 
 @functools.cache
-def load(compiled: Any, parameters: int, index: int) -> DriverKernel:
-    return DriverKernel(compiled, parameters, index)
+def load(compiled: Any, parameters: int, cluster: int, index: int) -> DriverKernel:
+    return DriverKernel(compiled, parameters, cluster, index)
 
 
 class DriverKernel:
     """A kernel loaded on one device, for the life of the process."""
 
-    def __init__(self, compiled: Any, parameters: int, index: int) -> None:
+    def __init__(self, compiled: Any, parameters: int, cluster: int, index: int) -> None:
         module, self.function = c_void_p(), c_void_p()
         with _on_device(index):
             _call("cuModuleLoadData", byref(module), compiled.asm["cubin"])
             _call("cuModuleGetFunction", byref(self.function), module, compiled.metadata.name.encode())
+            _call("cuFuncSetAttribute", self.function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, compiled.metadata.shared)
         self.handle = c_void_p.from_param(self.function.value)  # ctypes would convert it on each call.
         self.index = index
         self.several_devices = torch.cuda.device_count() > 1
         self.threads, self.shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared
-        self.attributes = int(compiled.metadata.launch_pdl)
+        self.cluster, self.first_attribute = cluster, _CLUSTER if cluster > 1 else _DEPENDENT
+        self.attributes = (cluster > 1) + bool(compiled.metadata.launch_pdl)
         packer = struct.Struct(f"{_HEADER}{parameters}q{8 * SCRATCH_POINTERS}x")
         self.pack_into, self.size = packer.pack_into, packer.size - _PARAMETERS
         self.buffer_type = ctypes.c_uint64 * (packer.size // 8)
@@ -101,7 +103,8 @@ class DriverKernel:
         base = ctypes.addressof(buffer)
         self.pack_into(
             buffer, 0,
-            blocks, 1, 1, self.threads, 1, 1, self.shared, stream, base + _ATTRIBUTE, self.attributes,
+            blocks, 1, 1, self.threads, 1, 1, self.shared, stream, base + self.first_attribute, self.attributes,
+            _CLUSTER_DIMENSION, self.cluster, 1, 1,
             _PROGRAMMATIC_STREAM_SERIALIZATION, 1,
             _BUFFER_POINTER, base + _PARAMETERS, _BUFFER_SIZE, base + _SIZE, _END,
             self.size, *values,

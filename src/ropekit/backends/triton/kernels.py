@@ -8,7 +8,7 @@ from .angles import coefficients, first_angle_reads, load_constants, load_positi
 from .casts import from_fp8, narrow
 from .ordering import issue_loads, let_next_start, wait_for_inputs
 from .spec import Angles, SideArguments, Tokens
-from .steps import load_parameters, normalise, rotate, statistics, write_out, write_to_cache
+from .steps import finish, load_parameters, rotate
 
 
 @triton.jit
@@ -49,7 +49,6 @@ def _forward(
     source = side.cache if S.reads_cache else side.x
     DTYPE: tl.constexpr = source.pointer.dtype.element_ty
     REPEAT: tl.constexpr = H.repeat
-    NORMED: tl.constexpr = S.has_norm and H.pairs > 0
     index, head, live = rows_of(group, block, tokens, H, S)
     first_reads: tl.tuple = () if S.reads_cache else (at_head(side.x, index, head),)
     if H.pairs > 0:
@@ -61,6 +60,7 @@ def _forward(
 
     if H.pairs > 0 and S.positions_first:
         positions = load_positions(angles, index, live, S)
+    slot = head
     if S.reads_cache:
         slot = tl.load(at_token(tokens.slots, index), live, other=-1).to(tl.int64)
         live &= slot.to(tl.uint64) < tokens.capacity.to(tl.uint64)
@@ -77,8 +77,8 @@ def _forward(
         positions = load_positions(angles, index, live, S)
     if side.cache is not None and not S.reads_cache:
         slot = tl.load(at_token(tokens.slots, index), live, other=-1).to(tl.int64)
-    if not S.late_parameters:
-        parameters = load_parameters(side, head, H, S)
+    parameters = () if S.late_parameters else load_parameters(side, head, H, S)
+    angle: tl.tuple = ()
     if H.pairs > 0:
         angle = coefficients(angles, constants, positions, index, head, lives, DTYPE, H, S)
     let_next_start("loaded", S)
@@ -88,26 +88,7 @@ def _forward(
     if tl.uint8 == DTYPE:
         FORMAT: tl.constexpr = H.cache_fp8 if S.reads_cache else H.out_fp8
         inputs = [[from_fp8(part, FORMAT, S) for part in parts] for parts in inputs]
-    if NORMED and S.after_rotation:
-        turned: tl.tuple = ()
-        for turn in tl.static_range(REPEAT):
-            turned = turned + (rotate(inputs[turn], angle[turn], S.transpose, DTYPE, S),)
-        inputs = turned
-    if NORMED and S.across_heads:
-        mean, scale = statistics(inputs, lives, H, S)
-    if S.late_parameters:
-        parameters = load_parameters(side, head, H, S)
-    for turn in tl.static_range(REPEAT):
-        parts, own = inputs[turn], head + turn * H.step
-        if NORMED:
-            if not S.across_heads:
-                mean, scale = statistics((parts,), (lives[turn],), H, S)
-            parts = normalise(parts, mean, scale, parameters[turn], S)
-        if H.pairs > 0 and not S.after_rotation:
-            parts = rotate(parts, angle[turn], S.transpose, DTYPE, S)
-        write_out(side, parts, parameters[turn], index, own, lives[turn], DTYPE, H, S)
-        if side.cache is not None:
-            write_to_cache(side, parts, parameters[turn], slot, tokens, own, lives[turn], DTYPE, H, S)
+    finish(side, inputs, angle, parameters, index, head, lives, slot, tokens, DTYPE, H, S)
 
 
 @triton.jit

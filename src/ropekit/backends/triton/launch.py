@@ -35,10 +35,10 @@ class Launcher:
     """The `Binder` of one layout."""
 
     def __init__(self, layout: Layout) -> None:
-        for side, view in layout.sides.items():
+        for view in layout.sides.values():
             if view.shape[-1] > MAX_HEAD_DIM:
                 raise PastLimit(f"the GPU kernel takes heads of at most {MAX_HEAD_DIM} values")
-            if layout.options.across_heads and side != "v" and math.prod(view.shape[-2:]) > MAX_VALUES_ACROSS_HEADS:
+            if layout.options.across_heads and math.prod(view.shape[-2:]) > MAX_VALUES_ACROSS_HEADS:
                 raise PastLimit(f"the GPU kernel normalises across at most {MAX_VALUES_ACROSS_HEADS} values of a token")
         if "positions" in layout.views and layout.views["positions"].shape[0] > MAX_POSITION_AXES:
             raise PastLimit(f"the GPU kernel takes at most {MAX_POSITION_AXES} position axes")
@@ -98,8 +98,10 @@ class TileKernel:
         compiled = compile_program(program, target, device)
         reason = driver.unsupported(compiled, len(values))
         if reason is None:
-            self.start = driver.load(compiled, len(values), device.index).bind
+            self.start = driver.load(compiled, len(values), program.cluster, device.index).bind
             return
+        if program.cluster > 1:
+            raise RuntimeError(f"Triton's own launcher cannot launch its clusters, and {reason}")
         if target.backend == "cuda":
             warnings.warn(f"ropekit uses Triton's slower launcher for a kernel: {reason}", stacklevel=2)
         with torch.cuda.device(device):

@@ -60,6 +60,22 @@ def prefetch_heads(
 
 
 @triton.jit
+def prefetch_rows(rows: tl.tuple, exists: tl.tuple, begin: tl.tensor, M: tl.constexpr) -> None:
+    """Bring the start of a block's weights into L2. That is safe before the wait, since L2 sees every write."""
+    if M.ahead > 0:
+        size = tl.minimum(2 * (M.hidden - begin), M.ahead)
+        for span in tl.static_range(len(rows)):
+            tl.inline_asm_elementwise(
+                "{.reg .pred p; setp.gt.s32 p, $2, 0; @p cp.async.bulk.prefetch.L2.global [$1], $2;} // $0",
+                "=r,l,r",
+                [(rows[span] + begin).to(tl.int64), tl.where(exists[span], size, 0)],
+                tl.int32,
+                False,
+                1,
+            )
+
+
+@triton.jit
 def issue_loads(S: tl.constexpr) -> None:
     """Keeps the assembler from moving earlier loads behind later ones. It costs one empty instruction."""
     if S.nvidia:

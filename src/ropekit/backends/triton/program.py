@@ -16,8 +16,9 @@ from ...call.layout import Growing, Layout, View, unit_of
 from ...call.operands import OPERANDS, PARTS, Form
 from .backward import norm_backward_kernel
 from .kernels import rotate_kernel
-from .spec import Angles, Fp8, SideArguments, SideSpec, Spec, Strided, Tokens
-from .tiles import Tile, heads_a_turn, moves_rest, widths_read
+from .projection import project_kernel
+from .spec import Angles, Fp8, MatmulSpec, SideArguments, SideSpec, Spec, Strided, Tokens
+from .tiles import Matmul, Tile, heads_a_turn, moves_rest, widths_read
 
 VECTOR_BYTES = 16
 FP8_FORMATS = {
@@ -48,11 +49,16 @@ class Program(NamedTuple):
     kernel: Any
     arguments: tuple[Any, ...]  # nested tuples of Parameters and compile-time values; the spec is the last
     warps: int
+    stages: int
     chunks: int | Growing  # 0 if there is a group of blocks for each group of tokens
 
     @property
     def spec(self) -> Spec:
         return self.arguments[-1]
+
+    @property
+    def cluster(self) -> int:
+        return self.spec.matmul.shares if self.spec.matmul else 1
 
     def parameters(self) -> list[Parameter]:
         return [leaf for _, leaf in leaves(self.arguments) if isinstance(leaf, Parameter)]
@@ -130,10 +136,11 @@ def build(
         # A cache for each request has a page size for each length, so only powers of two are compiled in.
         page_size=page_size if page_size == triton.next_power_of_2(page_size) else Parameter(page_size),
         chunks=Parameter(chunks or "tokens") if layout.is_backward() else None,
+        hidden=strided("hidden"),
     )
     sides = [*map(side, names), None, None][:3]
-    kernel = norm_backward_kernel if layout.is_backward() else rotate_kernel
-    return Program(kernel, (*sides, angles, tokens, spec), tile.warps, chunks)
+    kernel = norm_backward_kernel if layout.is_backward() else project_kernel if tile.matmul else rotate_kernel
+    return Program(kernel, (*sides, angles, tokens, spec), tile.warps, tile.matmul.stages if tile.matmul else 1, chunks)
 
 
 def _is_paged(cache: View | None) -> bool:
@@ -153,6 +160,17 @@ def _alignment(view: View, address: int) -> int:
     return math.gcd(VECTOR_BYTES, address, *strides)
 
 
+def _phase(layout: Layout, name: str, misaligned: Mapping[str, int]) -> int | None:
+    table = layout.views.get(name)
+    if table is None or table.shape[1] != layout.pairs or table.strides[1] != 2:
+        return None
+    phase, size = misaligned.get(name, 0) // table.dtype.itemsize, table.dtype.itemsize
+    rows_are_aligned = (
+        _alignment(table._replace(strides=(table.strides[0], 1)), 2 * layout.pairs * size) == VECTOR_BYTES
+    )
+    return phase if rows_are_aligned and misaligned.get(name, 0) in (0, size) else None
+
+
 def _strided(name: str, view: View, address: int) -> Strided:
     # Only what vector accesses need is compiled in, so that other lengths and slices share a kernel.
     form = OPERANDS[name].form
@@ -160,10 +178,12 @@ def _strided(name: str, view: View, address: int) -> Strided:
     alignment = _alignment(view, address) if vectors else view.dtype.itemsize
     divisibility = max(alignment // view.dtype.itemsize, 1)
     strides: list[Any] = [Parameter(stride, divisibility=divisibility) for stride in view.strides]
-    if vectors and view.strides[-1] in (1, 2 if form is Form.TABLE else 1):  # A complex table has a stride of 2.
-        strides[-1] = view.strides[-1]
+    if vectors and view.strides[-1] == 1:
+        strides[-1] = 1
     if form is not Form.TABLE and len(strides) > 1 and view.strides[-2] in (0, view.shape[-1]):
         strides[-2] = view.strides[-2]  # Adjacent heads then cost no arithmetic, and a shared weight one load.
+    if form is Form.MATRIX:
+        strides = list(view.strides)
     if form is Form.SCALE and view.strides[0] == 0:
         strides[0] = 0
     return Strided(
@@ -179,15 +199,14 @@ def _shares(layout: Layout, tile: Tile, threads: int) -> tuple[int, dict[str, tu
     for side, width in widths_read(layout).items():
         heads, itemsize = layout.sides[side].shape[-2], layout.sides[side].dtype.itemsize
         rows = threads * max(tile.bytes_a_thread // itemsize, 2) // triton.next_power_of_2(width)
-        if options.across_heads and side != "v":
+        if tile.matmul:
+            shares[side] = 1, heads, tile.matmul.tokens
+        elif options.across_heads:
             step = heads_a_turn(heads, tile.repeat)
-            shares[side] = -(-heads // step), step, max(rows, step)
+            shares[side] = -(-heads // step), step, step
         else:
-            repeat = math.gcd(1 if options.pairing == "two_tensors" or options.across_heads else tile.repeat, heads)
+            repeat = math.gcd(1 if options.pairing == "two_tensors" else tile.repeat, heads)
             shares[side] = repeat, heads // repeat, max(rows // repeat, 1)
-    if options.across_heads and layout.is_backward():  # A side's one block takes the whole group.
-        group = min(rows // step for _, step, rows in shares.values())
-        return group, {side: (repeat, step, group * step) for side, (repeat, step, _) in shares.items()}
     # The fewest tokens whose heads fill whole blocks, whatever the head counts are.
     return max(rows // (1 if tile.by_head else math.gcd(rows, step)) for _, step, rows in shares.values()), shares
 
@@ -216,6 +235,24 @@ def _side_spec(layout: Layout, side: str, group: int, threads: int, repeat: int,
     )
 
 
+def _matmul_spec(
+    layout: Layout, misaligned: Mapping[str, int], tile: Matmul, sides: list[SideSpec], has_clusters: bool
+) -> MatmulSpec:
+    hidden, shares = layout.views["hidden"].shape[-1], tile.shares if has_clusters else 1
+    spans = [(2 * side.pairs, side.start, side.dim - side.start - 2 * side.pairs) for side in sides]
+    values = max(sum(triton.next_power_of_2(width) for width in widths if width) for widths in spans)
+    matrices = [PARTS[side]["matrix"] for side in layout.sides]
+    aligned = all(_alignment(layout.views[name], misaligned.get(name, 0)) == VECTOR_BYTES for name in matrices)
+    return MatmulSpec(
+        hidden=hidden,
+        depth=tile.depth,
+        shares=shares,
+        share_size=triton.cdiv(hidden, shares * tile.depth) * tile.depth,
+        sum_bytes=triton.cdiv(4 * tile.tokens * values, 1024) * 1024,
+        ahead=tile.ahead if has_clusters and aligned else 0,
+    )
+
+
 def _spec(
     layout: Layout, misaligned: Mapping[str, int], tile: Tile, target: GPUTarget | None, small_index: bool
 ) -> tuple[Spec, list[str]]:
@@ -235,14 +272,16 @@ def _spec(
         math.gcd(vector, layout.start(lead), 2 * pairs if source == destination == "interleaved" else pairs), 1
     )
     capability = target.arch if target and target.backend == "cuda" else 0
+    matmul = _matmul_spec(layout, misaligned, tile.matmul, sides, capability >= 90) if tile.matmul else None
     spec = Spec(
         first=sides[0],
         second=sides[1] if len(sides) > 1 else None,
         third=sides[2] if len(sides) > 2 else None,
+        matmul=matmul,
         pairs=pairs,
         group=group,
-        blocks=sum(side.blocks for side in sides),
-        by_head=(layout.is_backward() and not options.across_heads) or tile.by_head,
+        blocks=sum(side.blocks for side in sides) * (matmul.shares if matmul else 1),
+        by_head=layout.is_backward() or tile.by_head,
         positions_first=tile.positions_first,
         late_parameters=tile.late_parameters,
         prefetches=tile.prefetches,
@@ -256,6 +295,8 @@ def _spec(
         reads_cache=layout.reads_cache(),
         table_per_element="cos" in views and views["cos"].shape[1] != pairs,
         table_adjacent=(options.out_pairing or options.pairing) == "interleaved",
+        cos_phase=_phase(layout, "cos", misaligned),
+        sin_phase=_phase(layout, "sin", misaligned),
         angles_by_head=layout.angles_by_head(),
         n_axes=views["positions"].shape[0] if "positions" in views else 0,
         inverse=options.inverse,

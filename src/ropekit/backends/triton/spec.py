@@ -38,10 +38,21 @@ class SideSpec:
 
 
 @dataclass(frozen=True)
+class MatmulSpec:
+    hidden: int
+    depth: int  # how much of it a step takes
+    shares: int  # the blocks of a cluster
+    share_size: int  # of the hidden size: whole steps
+    sum_bytes: int  # of shared memory, for a block's sums
+    ahead: int  # bytes of each row that are asked for before the wait
+
+
+@dataclass(frozen=True)
 class Spec:
     first: SideSpec  # These are the sides that the call has, in order.
     second: SideSpec | None
     third: SideSpec | None
+    matmul: MatmulSpec | None
     pairs: int
     group: int  # tokens
     blocks: int  # for each group
@@ -60,6 +71,8 @@ class Spec:
     reads_cache: bool
     table_per_element: bool
     table_adjacent: bool
+    cos_phase: int | None  # for a table that is every other value of aligned rows, as a complex one is: which
+    sin_phase: int | None
     angles_by_head: bool
     n_axes: int
     inverse: bool
@@ -104,6 +117,8 @@ class SideArguments(NamedTuple):
     grad: Any
     sums: Any
     bias_sums: Any
+    matrix: Any
+    matrix_bias: Any
 
 
 class Angles(NamedTuple):
@@ -124,3 +139,4 @@ class Tokens(NamedTuple):
     capacity: Any  # of the caches
     page_size: Any
     chunks: Any  # of the weights' gradients; without those, enough for one group of tokens each
+    hidden: Any

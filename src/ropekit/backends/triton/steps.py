@@ -9,6 +9,46 @@ from .spec import SideArguments, Tokens
 
 
 @triton.jit
+def finish(
+    side: SideArguments,
+    inputs: tl.tuple,
+    angle: tl.tuple,
+    parameters: tl.tuple,
+    index: tl.tuple,
+    head: tl.tensor,
+    lives: tl.tuple,
+    slot: tl.tensor,
+    tokens: Tokens,
+    DTYPE: tl.constexpr,
+    H: tl.constexpr,
+    S: tl.constexpr,
+) -> None:
+    """All the steps, on each turn's values, angles and parameters. Without a cache, `slot` is not used."""
+    REPEAT: tl.constexpr = H.repeat
+    NORMED: tl.constexpr = S.has_norm and H.pairs > 0
+    if NORMED and S.after_rotation:
+        turned: tl.tuple = ()
+        for turn in tl.static_range(REPEAT):
+            turned = turned + (rotate(inputs[turn], angle[turn], S.transpose, DTYPE, S),)
+        inputs = turned
+    if NORMED and S.across_heads:
+        mean, scale = statistics(inputs, lives, H, S)
+    if S.late_parameters:
+        parameters = load_parameters(side, head, H, S)
+    for turn in tl.static_range(REPEAT):
+        parts, own = inputs[turn], head + turn * H.step
+        if NORMED:
+            if not S.across_heads:
+                mean, scale = statistics((parts,), (lives[turn],), H, S)
+            parts = normalise(parts, mean, scale, parameters[turn], S)
+        if H.pairs > 0 and not S.after_rotation:
+            parts = rotate(parts, angle[turn], S.transpose, DTYPE, S)
+        write_out(side, parts, parameters[turn], index, own, lives[turn], DTYPE, H, S)
+        if side.cache is not None:
+            write_to_cache(side, parts, parameters[turn], slot, tokens, own, lives[turn], DTYPE, H, S)
+
+
+@triton.jit
 def load_parameters(side: SideArguments, head: tl.tensor, H: tl.constexpr, S: tl.constexpr) -> tl.tuple:
     """For each turn: the weights, the biases, the output's scale and the cache's scale. A missing one is empty."""
     REPEAT: tl.constexpr = H.repeat
@@ -61,12 +101,16 @@ def mean_of(turns: tl.tuple, H: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     parts = turns[0]
     for turn in tl.static_range(1, len(turns)):
         parts = add(parts, turns[turn])
-    total = _sum_in_order(parts[0] + parts[1])
-    for rest in tl.static_range(2, len(parts)):
-        total += _sum_in_order(parts[rest])
-    if S.across_heads and H.step > 1:
-        by_token = tl.reshape(total, (H.rows // H.step, H.step))
-        total = tl.reshape(tl.broadcast_to(_sum_in_order(by_token), by_token.shape), (H.rows, 1))
+    if (S.subtract_mean or S.matmul is not None) and not S.across_heads:
+        total = _sum_in_place(parts[0] + parts[1])
+        for rest in tl.static_range(2, len(parts)):
+            total = tl.max(total, 1, keep_dims=True) + tl.max(_sum_in_place(parts[rest]), 1, keep_dims=True)
+    else:
+        total = _sum_in_order(parts[0] + parts[1])
+        for rest in tl.static_range(2, len(parts)):
+            total += _sum_in_order(parts[rest])
+    if S.across_heads:  # The rows are one token's. A scalar leaves each value in the thread that has it.
+        total = tl.full((1, 1), tl.sum(_sum_in_order(tl.reshape(total, (1, H.rows)))), total.dtype)
     return product(total, constant(1 / (H.dim * (H.heads if S.across_heads else 1)), S), S)
 
 
@@ -77,6 +121,22 @@ def _sum_in_order(x: tl.tensor) -> tl.tensor:
         if x.shape[1] > 1:
             x = tl.sum(tl.reshape(x, (x.shape[0], x.shape[1] // 2, 2)), 2)
     return x
+
+
+@triton.constexpr_function
+def _halvings(width: int) -> int:
+    return width.bit_length() - 1
+
+
+@triton.jit
+def _sum_in_place(x: tl.tensor) -> tl.tensor:
+    """The same sum in every column. Where more sums follow, Triton would otherwise move values between threads."""
+    STEPS: tl.constexpr = _halvings(x.shape[1])
+    cube = tl.reshape(x, [x.shape[0]] + [2] * STEPS)
+    total = cube
+    for step in tl.static_range(STEPS):
+        total = tl.sum(total, STEPS - step, keep_dims=True)
+    return tl.reshape(tl.broadcast_to(total, cube.shape), x.shape)
 
 
 @triton.jit

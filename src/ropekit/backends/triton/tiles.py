@@ -15,19 +15,33 @@ CACHE_LINE = 128
 MAX_WARPS = 16
 
 
+class Matmul(NamedTuple):
+    tokens: int
+    depth: int  # how much of the hidden size a step takes
+    stages: int  # how many steps' operands are on their way at once
+    shares: int = 1  # how many blocks share a head, where there are clusters
+    ahead: int = 0  # bytes of each row of weights that are asked for before the wait
+
+
 class Tile(NamedTuple):
     warps: int
-    bytes_a_thread: int  # across heads: in each turn
+    bytes_a_thread: int  # Across heads, a block takes one token instead.
     repeat: int = 1  # how many heads a thread draws those bytes from, with the same cos and sin; across heads: at most
     positions_first: bool = False  # whether positions are loaded before the values
     by_head: bool = False  # whether blocks finish a head before the next, and not a token
     late_parameters: bool = False  # whether the norm's weights are loaded only once they are needed
     prefetches: bool = False  # whether the backward asks for the next tokens while it works on these
     trigger: str = "start"  # when the next kernel may begin to launch
+    matmul: Matmul | None = None
 
 
 def tiles_for(layout: Layout) -> list[tuple[float, Tile]]:
     """The tiles for a layout at any length, each with the most tokens that it is meant for."""
+    if "hidden" in layout.views:
+        return [
+            (16, Tile(4, 16, by_head=True, matmul=Matmul(16, 64, 4, 2))),
+            (math.inf, Tile(4, 16, by_head=True, matmul=Matmul(32, 64, 4, 2))),
+        ]
     if layout.options.across_heads:
         return [(math.inf, _across_heads(layout))]
     if layout.is_backward():
@@ -60,7 +74,7 @@ def tiles_for(layout: Layout) -> list[tuple[float, Tile]]:
             large = Tile(4, 64, 2)
         elif width * x.dtype.itemsize < CACHE_LINE:
             large = Tile(8, 16)
-        elif has_axes or (cos is not None and cos.shape[1] != layout.pairs):
+        elif has_axes or (cos is not None and cos.shape[1] * unit_of(cos.strides[1]) != layout.pairs):
             large = Tile(4, 32, 2)
         else:
             large = Tile(4, 32, positions_first=looked_up and width > 128)
@@ -77,11 +91,12 @@ def _across_heads(layout: Layout) -> Tile:
     turns, size = (3, 16) if layout.is_backward() else (5, 32)
     x = max((view for name, view in layout.sides.items() if name != "v"), key=lambda view: view.shape[0])
     turn_bytes = heads_a_turn(x.shape[0], turns) * next_power_of_2(x.shape[1]) * x.dtype.itemsize
-    return Tile(min(max(turn_bytes // (32 * size), 4), MAX_WARPS), size, turns, prefetches=layout.is_backward())
+    return Tile(min(max(turn_bytes // (32 * size), 1), MAX_WARPS), size, turns, prefetches=layout.is_backward())
 
 
 def heads_a_turn(heads: int, most_turns: int) -> int:
-    return next_power_of_2(max(-(-heads // most_turns), 1))
+    """For a norm across heads. It decides the order of the additions."""
+    return next_power_of_2(max(-(-heads // most_turns), min(heads, 8), 1))
 
 
 def _is_head_major(layout: Layout) -> bool:
@@ -94,7 +109,7 @@ def _is_head_major(layout: Layout) -> bool:
 def moves_rest(layout: Layout, side: str) -> bool:
     """Whether the values of q, k or v that do not rotate are read at all."""
     stays = layout.options.shift or (side in layout.in_place and layout.part(side, "cache") is None)
-    return side == "v" or layout.options.has_norm() or not stays
+    return side == "v" or layout.options.has_norm() or "hidden" in layout.views or not stays
 
 
 def widths_read(layout: Layout) -> dict[str, int]:

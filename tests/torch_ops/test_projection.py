@@ -1,0 +1,154 @@
+"""The three projections and their rotation in one launch, against float64."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+from unittest import mock
+
+import pytest
+import torch
+import torch.nn.functional as F
+from eager import assert_same, randn
+
+import ropekit
+from ropekit.backends import reference
+from ropekit.call.call import Call, Options
+from ropekit.call.constants import pack_frequencies
+from ropekit.plans import cache
+from ropekit.torch_ops import projection
+from ropekit.torch_ops.router import run_call
+
+tiles = pytest.importorskip("ropekit.backends.triton.tiles")
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+CASES = {
+    "plain": {},
+    "stepwise": {"options": {"stepwise": True}},
+    "float16, biases": {"dtype": torch.float16, "biased": True},
+    "interleaved, inverse": {"options": {"pairing": "interleaved", "inverse": True}},
+    "interleaved in, halves out": {"options": {"pairing": "interleaved", "out_pairing": "half"}},
+    "norm": {"options": {"eps": 1e-6, "weight_offset": 1.0}, "head_dim": 128, "hidden": 1024},
+    "layer norm": {"options": {"eps": 1e-5, "subtract_mean": True}, "biased": True, "head_dim": 96},
+    "norm after": {"options": {"eps": 1e-6, "after_rotation": True}},
+    "partial": {"options": {"rotary_dim": 24, "eps": 1e-6}, "head_dim": 80, "biased": True},
+    "the end rotates": {"options": {"rotary_dim": 16, "q_start": 48, "k_start": 48}},
+    "wide heads": {"head_dim": 256},
+    "tiny heads": {"head_dim": 8},
+    "any hidden size": {"hidden": 203},
+    "a hidden size of few steps": {"hidden": 40},
+}
+
+
+@pytest.fixture(autouse=True)
+def kernel():
+    with ropekit.use_backend("triton"):
+        yield
+
+
+def describe(options, q, k, cos, sin, q_weight, k_weight):
+    return Call(options, q, k, cos, sin, q_weight=q_weight, k_weight=k_weight)
+
+
+def arguments(tokens, dtype=torch.bfloat16, hidden=320, head_dim=64, biased=False, options=None):
+    options = Options(**options or {})
+    sizes = [heads * head_dim for heads in (3, 1, 2)]
+    weights = tuple(randn(DEVICE, size, hidden, dtype=dtype) / math.sqrt(hidden) for size in sizes)
+    biases = tuple(randn(DEVICE, size, dtype=dtype) if biased else None for size in sizes)
+    angles = torch.randn(tokens[-1], (options.rotary_dim or head_dim) // 2, device=DEVICE)
+    norm = [randn(DEVICE, head_dim, dtype=dtype) if options.has_norm() else None for _ in "qk"]
+    tensors = (angles.cos().to(dtype), angles.sin().to(dtype), *norm)
+    return randn(DEVICE, *tokens, hidden, dtype=dtype), weights, biases, head_dim, describe, (options,), tensors
+
+
+def exact(x, weights, biases, head_dim, describe, settings, tensors):
+    def wide(each):
+        return [None if t is None else t.double() for t in each]
+
+    q, k, v = (
+        F.linear(x.double(), *both).unflatten(-1, (-1, head_dim))
+        for both in zip(wide(weights), wide(biases), strict=True)
+    )
+    return *reference.forward(describe(*settings, q, k, *wide(tensors))), v
+
+
+def assert_right(results, given):
+    for result, right in zip(results, exact(*given), strict=True):
+        assert result.shape == right.shape and result.is_contiguous()
+        assert (result - right).abs().max() < 2.5 * torch.finfo(result.dtype).eps * right.abs().max()
+
+
+def in_one_launch(given):
+    with mock.patch.object(F, "linear", side_effect=AssertionError("PyTorch's matmul ran")):
+        return projection.project(*given)
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_one_launch_gives_the_right_values(case):
+    for tokens in [(1,), (2, 3), (19,)] + [(16,), (projection.MAX_TOKENS,)] * (DEVICE == "cuda"):
+        given = arguments(tokens, **CASES[case])
+        assert_right(in_one_launch(given), given)
+
+
+@pytest.mark.parametrize("why", ["float32", "many tokens", "across heads", "gradient", "the CPU kernel"])
+def test_where_it_would_not_win_pytorchs_matmuls_run_without_a_warning(why, recwarn):
+    changes = {"float32": {"dtype": torch.float32}, "across heads": {"options": {"eps": 1e-6, "across_heads": True}}}
+    given = arguments((projection.MAX_TOKENS + 1,) if why == "many tokens" else (2,), **changes.get(why, {}))
+    given[1][1].requires_grad_(why == "gradient")
+    if why == "the CPU kernel" and DEVICE == "cuda":
+        pytest.skip("needs CPU tensors")
+    with (
+        ropekit.use_backend("cpu" if why == "the CPU kernel" else "triton"),
+        mock.patch.object(F, "linear", wraps=F.linear) as linear,
+    ):
+        results = [projection.project(*given) for _ in range(2)]
+    assert linear.call_count == 6 and results[1][1].requires_grad == (why == "gradient")
+    assert not [warning for warning in recwarn if warning.category is ropekit.SlowPathWarning]
+    torch.testing.assert_close([x.double() for x in results[1]], list(exact(*given)), rtol=0.03, atol=0.03)
+
+
+@pytest.mark.parametrize("fp8", [False, True])
+def test_it_writes_a_cache_and_fp8_queries_as_the_rotation_kernel_does(fp8):
+    """The matrices pick values of x, so every matmul gives the same bits."""
+    x, picked = randn(DEVICE, 5, 256), torch.eye(256, dtype=torch.bfloat16, device=DEVICE)[torch.randperm(256)]
+    q, k, v = F.linear(x, picked).view(5, 4, 64).split([2, 1, 1], 1)
+    slots, scale = torch.tensor([3, -1, 0, 9, 4], device=DEVICE), torch.full((1,), 0.1, device=DEVICE) if fp8 else None
+    options = Options(frequencies=pack_frequencies([0.9**i for i in range(32)], 1.0), eps=1e-6, keep_k=False)
+    results = []
+    for projected in (False, True):
+        out, caches = (
+            torch.zeros(size, dtype=torch.float8_e4m3fn if fp8 else x.dtype, device=DEVICE)
+            for size in (q.shape, (2, 3, 4, 1, 64))
+        )
+        call = Call(options, q, k, positions=slots + 7, v=v, q_out=out, q_out_scale=scale, slots=slots)
+        call = call._replace(k_cache=caches[0], v_cache=caches[1], k_scale=scale, v_scale=scale)
+        run_call(projection.projecting(call, x, picked.split([128, 64, 64]), [None] * 3) if projected else call)
+        results.append((out.float(), caches.float()))
+    assert_same(*results)
+
+
+def test_it_compiles_into_one_graph():
+    given = arguments((1, 2), options={"eps": 1e-6})
+    torch.compiler.reset()
+    assert_same(torch.compile(projection.project, fullgraph=True)(*given), in_one_launch(given))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("shares", [1, 2, 4])
+def test_streams_and_graphs_give_the_same_bits_every_time(shares, monkeypatch):
+    tile = tiles.Tile(4, 16, by_head=True, matmul=tiles.Matmul(16, 64, 3, shares, 256))
+    monkeypatch.setattr(tiles, "tiles_for", lambda _: [(math.inf, tile)])
+    monkeypatch.setattr(cache, "_plans", {})
+    jobs = [arguments((tokens,), **CASES["norm"]) for tokens in (1, 5, 16, 40)]
+    expected, graph = [in_one_launch(given) for given in jobs], torch.cuda.CUDAGraph()
+    for results, given in zip(expected, jobs, strict=True):
+        assert_right(results, given)
+    with torch.cuda.graph(graph):
+        replayed = [projection.project(*given) for given in jobs * 20]
+    graph.replay()
+    assert_same(replayed, expected * 20)
+
+    def repeat(given):
+        with torch.cuda.stream(torch.cuda.Stream()):
+            return [x.cpu() for results in [projection.project(*given) for _ in range(200)] for x in results]
+
+    torch.cuda.synchronize()
+    with ThreadPoolExecutor(4) as pool:
+        assert_same(list(pool.map(repeat, jobs)), [[x.cpu() for x in results] * 200 for results in expected])
