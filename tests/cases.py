@@ -35,15 +35,15 @@ def guarded(rng, values, device):
     return buffer.view(values.dtype).as_strided(shape, strides, start).copy_(values)
 
 
-def random_call(rng, device, backward=False, basic=False):
+def random_call(rng, device, backward=False):
     torch.manual_seed(rng.randint(0, 999))
 
     def chance(probability):
-        return rng.random() < probability and not basic
+        return rng.random() < probability
 
     if not backward and chance(0.1):
         return _random_shift(rng, device)
-    dtype, formats = rng.choice(FLOATS), FP8[: 2 if basic else 4]
+    dtype = rng.choice(FLOATS)
     tokens = rng.choice(TOKEN_SHAPES)
     head_axis = rng.randint(0, len(tokens)) if rng.random() < 0.3 else len(tokens)
     pairs = rng.choice(PAIRS)
@@ -98,7 +98,7 @@ def random_call(rng, device, backward=False, basic=False):
         if not options.inplace and (name == "q" or options.keep_k):
             tensors[f"{name}_out"] = headed(count, dim)
             if not backward and not two and chance(0.2):
-                _make_fp8(rng, tensors, f"{name}_out", f"{name}_out_scale", count, formats)
+                _make_fp8(rng, tensors, f"{name}_out", f"{name}_out_scale", count)
     if by_head or chance(0.1):
         sizes = [rng.choice([size, size, 1]) for size in tokens]
         _add_tables(rng, tensors, options, (*sizes[:head_axis], heads[0] if by_head else 1, *sizes[head_axis:]), dtype)
@@ -109,14 +109,14 @@ def random_call(rng, device, backward=False, basic=False):
         if not stored or rng.random() < 0.2:
             tensors["v_out"] = torch.randn_like(tensors["v"])
             if chance(0.3):
-                _make_fp8(rng, tensors, "v_out", "v_out_scale", tensors["v"].shape[head_axis], formats)
+                _make_fp8(rng, tensors, "v_out", "v_out_scale", tensors["v"].shape[head_axis])
     if stored:
         places = _add_slots(rng, tensors, tokens)
         for name in [name for name in "kv" if name in tensors]:
             x = tensors[name]
             tensors[f"{name}_cache"] = torch.randn(*places, x.shape[head_axis], x.shape[-1]).to(dtype)
             if rng.random() < 0.5:
-                _make_fp8(rng, tensors, f"{name}_cache", f"{name}_scale", x.shape[head_axis], formats)
+                _make_fp8(rng, tensors, f"{name}_cache", f"{name}_scale", x.shape[head_axis])
     return Call(options, **{name: guarded(rng, values, device) for name, values in tensors.items()})
 
 
@@ -137,8 +137,8 @@ def _random_shift(rng, device):
     return Call(options, **{name: guarded(rng, values, device) for name, values in tensors.items()})
 
 
-def _make_fp8(rng, tensors, name, scale_name, heads, formats):
-    tensors[name] = tensors[name].to(rng.choice(formats))
+def _make_fp8(rng, tensors, name, scale_name, heads):
+    tensors[name] = tensors[name].to(rng.choice(FP8))
     tensors[scale_name] = (torch.rand(rng.choice([(), (1,), (heads,)])) + 0.5) * rng.choice([1, 0.003, 300])
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 import ropekit
 from ropekit.call.layout import no_launch
-from ropekit.plans import cache, choice
+from ropekit.plans import cache
 
 SEEDS = st.integers(0, 2**32)  # Drawing each choice from Hypothesis would favour the simplest calls.
 
@@ -30,13 +30,13 @@ def one_random_tile(monkeypatch):
 @settings(max_examples=60)
 @given(seed=SEEDS)
 def test_random_forward_calls(device, seed):
-    check_call(random_call(random.Random(seed), device, basic=choice.asked_for() == "cpu"))
+    check_call(random_call(random.Random(seed), device))
 
 
 @settings(max_examples=20)
 @given(seed=SEEDS)
 def test_random_norm_backward_calls(device, seed):
-    check_call(random_call(random.Random(seed), device, backward=True, basic=choice.asked_for() == "cpu"))
+    check_call(random_call(random.Random(seed), device, backward=True))
 
 
 @pytest.mark.gpu

@@ -109,7 +109,7 @@ def test_results_round_to_nearest_even_at_every_tie(dtype, pairs):
     assert_same_bits(actual[:, 0, :pairs], cos.to(dtype))
 
 
-@pytest.mark.parametrize("fp8", FP8[:2])
+@pytest.mark.parametrize("fp8", FP8)
 @pytest.mark.parametrize("dtype", HALVES)
 def test_every_value_saturates_and_rounds_to_fp8_as_pytorch_does(dtype, fp8):
     v, scale = every_value(dtype).view(-1, 1, 64).repeat(1, 2, 1), torch.tensor([1, 0.37])

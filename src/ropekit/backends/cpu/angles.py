@@ -10,7 +10,7 @@ import torch
 from . import formats
 from .ir import BITS, Value
 from .rows import Pairs, Row
-from .variant import Arguments, Token
+from .variant import Token
 
 # pi / 2 as a sum. All but the last have 24 bits, so their products with a count below 2^29 are exact.
 _QUARTER_TURN = tuple(map(float.fromhex, ("0x1.921fb4p+0", "0x1.4442dp-24", "0x1.846988p-48", "0x1.8cc51701b839ap-72")))
@@ -19,23 +19,23 @@ _TO_INTEGER = 1.5 * 2**52  # Adding it rounds a double to an integer, and leaves
 _TERMS = 9  # of each Taylor series; within an eighth of a turn the next is below 1e-17
 
 
-def coefficients(args: Arguments, token: Token, start: Value, lanes: int) -> list[Value]:
+def coefficients(token: Token, head: Value, start: Value, lanes: int, transpose: bool) -> list[Value]:
     """cos and sin of some pairs; then those of their second members, if the tables hold a value per element."""
-    variant = args.variant
+    args, variant = token.args, token.args.variant
     if "cos" not in args:
-        values = list(_computed(args, token, start, lanes))
+        values = list(_computed(token, start, lanes))
     elif args.operands["cos"].width == variant.pairs:
-        values = [_table_row(args, token, name).load(start, lanes) for name in ("cos", "sin")]
+        values = [_table_row(token, name, head).load(start, lanes) for name in ("cos", "sin")]
     else:
         (cos1, cos2), (sin1, sin2) = (
-            Pairs.of(_table_row(args, token, name), variant.out_pairing, variant.pairs).load(start, lanes)
+            Pairs.of(_table_row(token, name, head), variant.out_pairing, variant.pairs).load(start, lanes)
             for name in ("cos", "sin")
         )
-        values = [cos1, sin2, cos2, sin1] if variant.transpose else [cos1, sin1, cos2, sin2]
+        values = [cos1, sin2, cos2, sin1] if transpose else [cos1, sin1, cos2, sin2]
     if variant.stepwise and "cos" not in args:
         values = [formats.rounded(value, args.dtype) for value in values]
     values = [value.to(args.kind) for value in values]
-    values[1::2] = [_negated(sin, args.get("negate_sin")) for sin in values[1::2]]
+    values[1::2] = [_negated(sin, args.get("inverse") ^ int(transpose)) for sin in values[1::2]]
     return values
 
 
@@ -45,9 +45,10 @@ def _negated(x: Value, flag: Value) -> Value:
     return (bits ^ (flag.cast("trunc", bits.kind) << (BITS[x.kind] - 1))).view(x.kind)
 
 
-def _table_row(args: Arguments, token: Token, name: str) -> Row:
+def _table_row(token: Token, name: str, head: Value) -> Row:
+    args = token.args
     if "positions" not in args:
-        return token.row(name)
+        return token.row(name, head)
     if "axes" not in args:
         return token.row(name, token.position(0))
     variant, table = args.variant, args.operands[name]
@@ -60,8 +61,8 @@ def _table_row(args: Arguments, token: Token, name: str) -> Row:
     return Row(args.f, table.dtype, address, dense=False)
 
 
-def _computed(args: Arguments, token: Token, start: Value, lanes: int) -> Iterator[Value]:
-    f = args.f
+def _computed(token: Token, start: Value, lanes: int) -> Iterator[Value]:
+    args, f = token.args, token.args.f
     frequencies = args.array("frequencies", torch.float64) if "frequencies" in args else token.row("inv_freq")
     exact = torch.float64 if frequencies.dtype == torch.float64 else torch.float32
     kind = formats.float_kind(exact)

@@ -11,6 +11,13 @@ from .ir import Value
 
 _BFLOAT16_NAN = 0xFFFF  # what PyTorch's vectorised cast makes of every NaN
 _HIGH_HALF = 0xFFFF0000
+# Bits of the mantissa, the exponent's bias, and whether NaN has the place of a negative zero.
+_FP8_FORMATS = {
+    torch.float8_e4m3fn: (3, 7, False),
+    torch.float8_e5m2: (2, 15, False),
+    torch.float8_e4m3fnuz: (3, 8, True),
+    torch.float8_e5m2fnuz: (2, 16, True),
+}
 
 
 def storage_kind(dtype: torch.dtype) -> str:
@@ -27,6 +34,8 @@ def decode(bits: Value, dtype: torch.dtype) -> Value:
         return (bits.cast("zext", "i32") << 16).view("float")
     if dtype == torch.float16:
         return bits.view("half").to("float")
+    if dtype in FP8:
+        return _from_fp8(bits.cast("zext", "i32"), dtype)
     return bits.view(float_kind(dtype)) if dtype.is_floating_point else bits.cast("sext", "i64")
 
 
@@ -81,13 +90,29 @@ def _round_high_half(x: Value) -> Value:
 
 
 def _saturate_to_fp8(x: Value, dtype: torch.dtype) -> Value:
-    info = torch.finfo(dtype)
-    dropped = 23 + int(math.log2(info.eps))  # bits of the mantissa
-    size = x.call("fabs").at_most(info.max)
+    mantissa, bias, unsigned_zero = _FP8_FORMATS[dtype]
+    size, dropped = x.call("fabs").at_most(torch.finfo(dtype).max), 23 - mantissa
 
-    bits = size.bits() - ((126 + int(math.log2(info.tiny))) << 23)
+    bits = size.bits() - ((127 - bias) << 23)
     code = (bits + ((bits >> dropped) & 1) + ((1 << (dropped - 1)) - 1)) >> dropped
     # Adding a float whose last bit is worth the smallest subnormal does the rounding.
-    anchor = size.like(info.tiny * info.eps * 2**23)
-    code = code.replace(size.test("<", info.tiny), (size + anchor).bits() - anchor.bits())
-    return (code.replace(x.test("!=", x), 0x7F) | ((x.bits() >> 24) & 0x80)).cast("trunc", "i8")
+    anchor = size.like(2.0 ** (1 - bias + dropped))
+    code = code.replace(size.test("<", 2.0 ** (1 - bias)), (size + anchor).bits() - anchor.bits())
+    sign, is_nan = (x.bits() >> 24) & 0x80, x.test("!=", x)
+    if unsigned_zero:
+        return (code | sign).replace(code.test("<", 1), 0).replace(is_nan, 0x80).cast("trunc", "i8")
+    return (code.replace(is_nan, 0x7F) | sign).cast("trunc", "i8")
+
+
+def _from_fp8(byte: Value, dtype: torch.dtype) -> Value:
+    mantissa, bias, unsigned_zero = _FP8_FORMATS[dtype]
+    code = byte & 0x7F
+    size = ((code + ((127 - bias) << mantissa)) << (23 - mantissa)).view("float")
+    size = size.replace(code.test("<", 1 << mantissa), code.to("float") * 2.0 ** (1 - bias - mantissa))
+    if unsigned_zero:
+        size = size.replace(byte.test("==", 0x80), math.nan)
+    else:
+        size = size.replace(size.test(">", torch.finfo(dtype).max), math.nan)
+    if dtype == torch.float8_e5m2:
+        size = size.replace(code.test("==", 0x7C), math.inf)
+    return (size.bits() | ((byte & 0x80) << 24)).view("float")

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 
 BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "double": 64}
 _FLOAT_TESTS = {"<": "olt", ">": "ogt", "!=": "une"}
-_INTEGER_TESTS = {"<": "slt", ">": "sgt", ">=": "sge", "!=": "ne"}
+_INTEGER_TESTS = {"<": "slt", ">": "sgt", ">=": "sge", "==": "eq", "!=": "ne"}
 # Without the widths, LLVM splits 512-bit vectors in two on Intel's processors.
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "probe-stack"="inline-asm"'
 

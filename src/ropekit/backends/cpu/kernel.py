@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+from ...call.operands import OPERANDS, Form
 from . import formats, ir
-from .heads import TokenHeads
+from .backward import backward
+from .forward import forward
 from .ir import Function, Value
 from .rows import LANES
 from .variant import Arguments, Token, Variant
@@ -42,12 +44,12 @@ def _check_indices(args: Arguments) -> None:
                     f.write("ret i32 1")
         if "slots" in args:
             capacity = args.get("k_cache.shape", 0) * args.get("k_cache.shape", 1)
-            with f.when(token.row("slots").load().test(">=", capacity)):
+            with f.when(token.slot().test(">=", capacity)):
                 f.write("ret i32 1")
 
 
 def _sums(args: Arguments) -> list[str]:
-    return [name for name in ("q_sums", "k_sums") if name in args]
+    return [name for name in args.operands if OPERANDS[name].form is Form.SUMS]
 
 
 def _shares(args: Arguments) -> Value:
@@ -61,13 +63,13 @@ def _work(variant: Variant) -> Function:
     args = Arguments(variant, Value(f, "ptr", 1, "%arguments"))
     for share in f.range(Value(f, "i64", 1, "%begin"), Value(f, "i64", 1, "%end")):
         if "q_grad" not in args and "k_grad" not in args:
-            TokenHeads(args, share).forward()
+            forward(Token(args, share))
             continue
         _zero_sums(args, share)
         tokens, shares = args.get("tokens"), _shares(args)
         start, stop = (share * tokens // shares, (share + 1) * tokens // shares) if _sums(args) else (share, share + 1)
         for index in f.range(start, stop):
-            TokenHeads(args, index).backward(share)
+            backward(Token(args, index), share)
     f.write("ret void")
     return f
 

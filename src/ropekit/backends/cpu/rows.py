@@ -29,7 +29,7 @@ class Row(NamedTuple):
     def scratch(cls, f: Function, dtype: torch.dtype, width: int) -> Row:
         return cls.at(f.stack(formats.storage_kind(dtype), width), dtype)
 
-    def after(self, count: int) -> Row:
+    def after(self, count: Value | int) -> Row:
         return self._replace(address=lambda i: self.address(i + count))
 
     def load(self, start: Value | int = 0, lanes: int = 1, split: bool = False) -> Value:
@@ -59,27 +59,36 @@ class Row(NamedTuple):
             self.address(start + lane).store(staged.at(lane, bits.kind).load(bits.kind))
 
 
-class Normed(NamedTuple):
-    """A head that is scaled and weighted as it is read."""
+class Mapped(NamedTuple):
+    """A function of other rows' elements, computed as it is read."""
 
-    x: Row
-    scale: Value
-    weight: Row | None
-    weight_offset: Value
+    kind: str  # to which those are widened
+    function: Callable[..., Value]
+    sources: tuple[Any, ...]
 
-    def after(self, count: int) -> Normed:
-        return self._replace(x=self.x.after(count), weight=self.weight and self.weight.after(count))
+    @classmethod
+    def of(cls, kind: str, function: Callable[..., Value], *sources: Source) -> Mapped:
+        return cls(kind, function, sources)
+
+    @classmethod
+    def times(cls, x: Source, factor: Value) -> Mapped:
+        return cls.of(factor.kind, lambda values: values * factor, x)
+
+    @classmethod
+    def minus(cls, x: Source, term: Value) -> Mapped:
+        return cls.of(term.kind, lambda values: values - term, x)
+
+    def after(self, count: int) -> Mapped:
+        return self._replace(sources=tuple([source.after(count) for source in self.sources]))
 
     def load(self, start: Value, lanes: int, split: bool = False) -> Value:
-        return self.weighted(self.x.load(start, lanes, split).to(self.scale.kind) * self.scale, start, split)
-
-    def weighted(self, values: Value, start: Value, split: bool = False) -> Value:
-        if self.weight is None:
-            return values
-        return values * (self.weight.load(start, values.lanes, split).to(values.kind) + self.weight_offset)
+        return self.function(*[source.load(start, lanes, split).to(self.kind) for source in self.sources])
 
 
-def copy(source: Row | Normed, result: Row, count: int) -> None:
+Source = Row | Mapped
+
+
+def copy(source: Source, result: Row, count: int) -> None:
     """Bit for bit, between rows of one dtype."""
     for start, lanes in result.f.blocks(count, LANES):
         if isinstance(source, Row) and source.dtype == result.dtype:
@@ -91,11 +100,11 @@ def copy(source: Row | Normed, result: Row, count: int) -> None:
 class Pairs(NamedTuple):
     """The two members of each pair: in two rows, or side by side in one."""
 
-    first: Any  # a Row or, to load from, a Normed
+    first: Any  # a Row or, to load from, any Source
     second: Any
 
     @classmethod
-    def of(cls, row: Row | Normed, pairing: str, count: int) -> Pairs:
+    def of(cls, row: Source, pairing: str, count: int) -> Pairs:
         return cls(row, None if pairing == "interleaved" else row.after(count))
 
     def load(self, start: Value, lanes: int, split: bool = False) -> tuple[Value, Value]:
@@ -120,11 +129,21 @@ class Sum:
         self._partial = Row.scratch(f, dtype, self.LANES)
         self._partial.store(0, f.constant(0, formats.float_kind(dtype), self.LANES))
 
+    @classmethod
+    def of(cls, f: Function, dtype: torch.dtype, x: Source, width: int, split: bool) -> Sum:
+        total = cls(f, dtype)
+        for start, lanes in f.blocks(width, cls.LANES):
+            total.add(x.load(start, lanes, split and lanes % 2 == 0).to(formats.float_kind(dtype)))
+        return total
+
     def add(self, x: Value) -> None:
         self._partial.store(0, self._partial.load(0, x.lanes) + x)
 
+    def lanes(self) -> Value:
+        return self._partial.load(0, self.LANES)
+
     def total(self) -> Value:
-        x = self._partial.load(0, self.LANES)
+        x = self.lanes()
         while x.lanes > 1:
             low, high = x.halves()
             x = low + high

@@ -13,7 +13,7 @@ import torch
 from ...call.call import arithmetic_dtype
 from ...call.constants import unpack_frequencies
 from ...call.layout import Growing, Layout, View
-from ...call.operands import FP8, OPERANDS, PARTS, Form
+from ...call.operands import FP8, OPERANDS, Form
 from . import formats
 from .ir import Value
 from .rows import Row
@@ -41,6 +41,10 @@ class Variant(NamedTuple):
     out_pairing: str
     transpose: bool
     stepwise: bool
+    angles_by_head: bool
+    subtract_mean: bool
+    across_heads: bool
+    after_rotation: bool
     in_place: tuple[str, ...]
 
 
@@ -51,7 +55,7 @@ def split(layout: Layout, pool_address: int, grain: int) -> tuple[Variant, Calla
         "pool": (pool_address,),
         "grain": (grain,),
         "token_shape": layout.token_shape,
-        "negate_sin": (options.inverse != options.transpose,),
+        "inverse": (options.inverse,),
     }
     for name, view in layout.views.items():
         integers[f"{name}.token_strides"] = view.token_strides
@@ -76,6 +80,10 @@ def split(layout: Layout, pool_address: int, grain: int) -> tuple[Variant, Calla
         out_pairing=options.out_pairing or options.pairing,
         transpose=options.transpose,
         stepwise=options.stepwise,
+        angles_by_head=layout.angles_by_head(),
+        subtract_mean=options.has_norm() and options.subtract_mean,
+        across_heads=options.has_norm() and options.across_heads,
+        after_rotation=options.has_norm() and options.after_rotation,
         in_place=tuple(sorted(layout.in_place)),
     )
     return variant, _packer(layout, [*itertools.chain(*integers.values())], [*itertools.chain(*floats.values())])
@@ -111,15 +119,15 @@ class Arguments:
         self.variant, self.f = variant, pointer.f
         self.operands = {operand.name: operand for operand in variant.operands}
         self.sizes = dict(variant.arguments)
-        side = "q" if "q" in self.operands else "k"
-        self.dtype = self.operands[side].dtype  # of q and k
-        result = self.operands.get(PARTS[side]["out"], self.operands[side]).dtype
-        self.result_dtype = self.dtype if result in FP8 else result
+        self.dtype = next(self.operands[name].dtype for name in ("q", "k", "k_cache") if name in self.operands)
+        results = [self.operands[name].dtype for name in ("q_out", "k_out") if name in self.operands]
+        self.result_dtype = next((dtype for dtype in results if dtype not in FP8), self.dtype)  # before any quantising
         self.arithmetic = arithmetic_dtype(self.dtype, None if variant.stepwise else self.result_dtype)
         self.kind = formats.float_kind(self.arithmetic)
         self._pointer = pointer
         self._offsets = dict(zip(self.sizes, itertools.accumulate(self.sizes.values(), initial=0), strict=False))
         self._loaded: dict[tuple[str, int], Value] = {}
+        self._scratch: dict[tuple[str, int], Row] = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self.sizes
@@ -139,12 +147,18 @@ class Arguments:
     def array(self, name: str, dtype: torch.dtype) -> Row:
         return Row.at(self._pointer.at(self._offsets[name], "i64"), dtype)
 
+    def scratch(self, purpose: str, width: int, dtype: torch.dtype | None = None) -> Row:
+        """Stack memory that all uses for one purpose share. It is in the arithmetic's dtype by default."""
+        if (purpose, width) not in self._scratch:
+            self._scratch[purpose, width] = Row.scratch(self.f, dtype or self.arithmetic, width)
+        return self._scratch[purpose, width]
+
 
 class Token:
     """Where one token lies in each operand."""
 
     def __init__(self, args: Arguments, index: Value) -> None:
-        self._args = args
+        self.args = args
         self._coordinates: list[Value] = []
         for axis in range(args.sizes["token_shape"] - 1, 0, -1):
             size = args.get("token_shape", axis)
@@ -154,7 +168,7 @@ class Token:
 
     def row(self, name: str, *indices: Value) -> Row:
         """An operand's last axis, at these indices of the axes before it."""
-        args, operand = self._args, self._args.operands[name]
+        args, operand = self.args, self.args.operands[name]
         offset = args.f.integer(0)
         for axis in range(args.sizes[f"{name}.token_strides"]):
             offset += self._coordinates[axis] * args.get(f"{name}.token_strides", axis)
@@ -166,4 +180,10 @@ class Token:
 
     def position(self, axis: Value | int) -> Value:
         position = self.row("positions").load(axis)
-        return position + self.row("offsets").load() if "offsets" in self._args else position
+        return position + self.row("offsets").load() if "offsets" in self.args else position
+
+    def slot(self) -> Value:
+        return self.row("slots").load()
+
+    def has_slot(self) -> Value:
+        return self.slot().test(">=", 0)
