@@ -308,6 +308,15 @@ def test_a_damaged_cache_entry_is_replaced(load_afresh, tmp_path):
         assert [load_afresh(), load_afresh()] == [True, False]
 
 
+def test_another_kernels_cache_entry_is_replaced(load_afresh, tmp_path):
+    assert load_afresh()
+    (entry,) = (tmp_path / "ropekit").iterdir()
+    jit.load("define i32 @launch(ptr %arguments) { ret i32 7 }")
+    (other,) = set((tmp_path / "ropekit").iterdir()) - {entry}
+    other.replace(entry)
+    assert [load_afresh(), load_afresh()] == [True, False]
+
+
 def test_a_cache_folder_that_cannot_be_made_is_no_error(load_afresh, tmp_path):
     (tmp_path / "ropekit").touch()
     assert [load_afresh(), load_afresh()] == [True, True]

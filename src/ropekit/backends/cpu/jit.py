@@ -94,14 +94,19 @@ def _folder() -> Path:
     return Path(numba.config.CACHE_DIR or os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ropekit"
 
 
+def _digest(name: str, code: bytes) -> bytes:
+    """It covers the name too: another kernel's entry would lack the function, whose address would then be null."""
+    return hashlib.sha256(name.encode() + code).digest()
+
+
 def _read(name: str) -> bytes | None:
-    """An entry is the code's digest, then the code. A damaged one counts as missing."""
+    """An entry is a digest, then the code. A damaged one counts as missing."""
     try:
         entry = (_folder() / name).read_bytes()
     except (OSError, RuntimeError):  # The latter: there is no home folder.
         return None
     digest, code = entry[:_DIGEST_SIZE], entry[_DIGEST_SIZE:]
-    return code if hashlib.sha256(code).digest() == digest else None
+    return code if _digest(name, code) == digest else None
 
 
 def _write(name: str, code: bytes) -> None:
@@ -109,5 +114,5 @@ def _write(name: str, code: bytes) -> None:
         folder = _folder()
         folder.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=folder) as draft:
-            (Path(draft) / name).write_bytes(hashlib.sha256(code).digest() + code)
+            (Path(draft) / name).write_bytes(_digest(name, code) + code)
             (Path(draft) / name).replace(folder / name)
