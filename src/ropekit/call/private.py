@@ -40,6 +40,11 @@ _is_functional = _find(torch, "_is_functional_tensor")
 _is_wrapped = _find(torch, "_C._functorch.is_functorch_wrapped_tensor")
 _is_batched = _find(torch, "_C._functorch.is_legacy_batchedtensor")
 _is_zero = _find(torch, "Tensor._is_zerotensor")
+_dispatch_mode = _find(torch, "_C._get_dispatch_mode")
+_FAKE = _find(torch, "_C._TorchDispatchModeKey.FAKE")
+_is_view = _find(torch, "Tensor._is_view")
+_kind_of_view = _find(torch, "_C._autograd._get_creation_meta")
+_ONE_OF_SEVERAL = _find(torch, "_C._autograd.CreationMeta.MULTI_OUTPUT_NODE")
 
 # Their public forms cost a tenth of a call or more.
 _has_cuda = torch.backends.cuda.is_built()
@@ -61,6 +66,16 @@ def transform_is_active() -> bool:
 def mode_is_active() -> bool:
     """Whether a dispatch mode watches operators, on either of PyTorch's two stacks."""
     return bool(count_dispatch_modes()) or _is_key_included(_PRE_DISPATCH)
+
+
+def is_faking() -> bool:
+    """Whether new tensors are fake: they have shapes, but no values."""
+    return not torch.compiler.is_dynamo_compiling() and bool(_dispatch_mode(_FAKE))
+
+
+def is_piece(tensor: Tensor) -> bool:
+    """Whether it is, or is a view of, one of the views that `split`, `chunk` or `unbind` gave autograd."""
+    return _is_view(tensor) and _kind_of_view(tensor) == _ONE_OF_SEVERAL
 
 
 def is_wrapper(tensor: Tensor) -> bool:
