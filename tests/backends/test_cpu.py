@@ -109,7 +109,7 @@ def test_results_round_to_nearest_even_at_every_tie(dtype, pairs):
     assert_same_bits(actual[:, 0, :pairs], cos.to(dtype))
 
 
-@pytest.mark.parametrize("fp8", FP8[:2])
+@pytest.mark.parametrize("fp8", FP8)
 @pytest.mark.parametrize("dtype", HALVES)
 def test_every_value_saturates_and_rounds_to_fp8_as_pytorch_does(dtype, fp8):
     v, scale = every_value(dtype).view(-1, 1, 64).repeat(1, 2, 1), torch.tensor([1, 0.37])
@@ -306,6 +306,15 @@ def test_a_damaged_cache_entry_is_replaced(load_afresh, tmp_path):
     for damaged in (b"", entry.read_bytes()[:-9]):
         entry.write_bytes(damaged)
         assert [load_afresh(), load_afresh()] == [True, False]
+
+
+def test_another_kernels_cache_entry_is_replaced(load_afresh, tmp_path):
+    assert load_afresh()
+    (entry,) = (tmp_path / "ropekit").iterdir()
+    jit.load("define i32 @launch(ptr %arguments) { ret i32 7 }")
+    (other,) = set((tmp_path / "ropekit").iterdir()) - {entry}
+    other.replace(entry)
+    assert [load_afresh(), load_afresh()] == [True, False]
 
 
 def test_a_cache_folder_that_cannot_be_made_is_no_error(load_afresh, tmp_path):
