@@ -1,4 +1,4 @@
-"""Each way of rotating, against float64, on a GPU: python benchmarks/accuracy.py"""
+"""Each way of rotating, against float64, on a GPU: python benchmarks/accuracy.py --json FILE"""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ import argparse
 from pathlib import Path
 
 import torch
-from harness import RESULTS, save
-from workloads import BASE, TABLE_ROWS
+from harness import save
 
 import ropekit
 
-ROPE = ropekit.Rope(128, BASE)
+ROPE, TABLE_ROWS = ropekit.Rope(128, 500_000.0), 131_072
 
 
 def worst_angle_error() -> float:
@@ -42,7 +41,7 @@ def relative_errors() -> dict[str, float]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, default=RESULTS / "accuracy.json")
+    parser.add_argument("--json", type=Path, required=True)
     path, row = parser.parse_args().json, {"angle": worst_angle_error(), "relative": relative_errors()}
     print(row)
     save(path, [row])

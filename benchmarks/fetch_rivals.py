@@ -5,6 +5,8 @@ and SGLang's and FlashInfer's, which ship as source, are built for Hopper with n
 """
 
 import argparse
+import json
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -20,6 +22,7 @@ VERSIONS = {
     "apache_tvm_ffi": "0.1.16",  # calls SGLang's and FlashInfer's kernels
 }
 FOLDER = Path(__file__).resolve().parent.parent / ".rivals"
+FLASHINFER_FUSED = "cake_fused_qk_rope_fp8_append_backend"
 COPIES = {
     "vllm/_C_stable_libtorch.abi3.so": "vllm.so",
     "vllm/vllm_flash_attn/ops/triton/rotary.py": "flash_attn_rotary.py",
@@ -69,6 +72,16 @@ def build_flashinfer(unpacked: Path, folder: Path) -> None:
     nvcc(folder / "flashinfer.so", sources, [root / name for name in includes.split()], flags)
 
 
+def build_flashinfer_fused(unpacked: Path, folder: Path) -> None:
+    """Its norm + RoPE + FP8 + cache write is a package of its own, which picks one of several builds."""
+    root = unpacked / "flashinfer" / FLASHINFER_FUSED
+    shutil.copytree(root, folder / FLASHINFER_FUSED, ignore=shutil.ignore_patterns("csrc"), dirs_exist_ok=True)
+    for entry in json.loads((root / "build.json").read_text())["libraries"]:
+        if entry["arch"] == "sm_90a":
+            flags = " ".join(["-std=c++17 -DNDEBUG -static-global-template-stub=false", *entry["nvcc_flags"]])
+            nvcc(folder / f"{entry['name']}.so", [root / name for name in entry["sources"]], [root / "csrc"], flags)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--python", help="the Python version that will run the race, if not this one")
@@ -87,6 +100,7 @@ def main() -> None:
             (FOLDER / name).write_bytes((unpacked / member).read_bytes())
         build_sglang(unpacked, FOLDER)
         build_flashinfer(unpacked, FOLDER)
+        build_flashinfer_fused(unpacked, FOLDER)
 
 
 if __name__ == "__main__":

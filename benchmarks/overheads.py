@@ -1,32 +1,29 @@
-"""What a call costs besides its kernel: python benchmarks/overheads.py
+"""What a call costs besides its kernel: python benchmarks/overheads.py --json FILE
 
-Host time, the time added after a qkv matmul, the first call's compile time, and how many kernels all lengths need.
+Host time, the first call's compile time, and how many kernels all lengths need.
 """
 
 from __future__ import annotations
 
-import argparse
-import functools
 import itertools
 import os
-import statistics
 import subprocess
 import sys
 import tempfile
-from pathlib import Path
 from typing import Any
 
+import harness
+import jobs
 import torch
-from harness import RESULTS, save
-from rivals import libraries, rivals
-from workloads import BASE, USUAL, Inputs, Shape, ours
+from harness import GPU
+from rivals import libraries
 
 import ropekit
 from ropekit.backends.triton import compiler
-from ropekit.cli.timing import host_us
+from ropekit.cli.timing import host_clock, medians
+from ropekit.cli.workload import BASE, Workload
 from ropekit.compat import vllm
 
-HIDDEN = 4096
 FIRST_CALL = """
 import time, torch, ropekit
 q, positions = torch.ones(8, 48, 128, dtype=torch.bfloat16, device="cuda"), torch.arange(8, device="cuda")
@@ -39,15 +36,14 @@ print(time.perf_counter() - start)
 
 
 def host_times() -> dict[str, Any]:
-    """Contenders take turns, since a host's speed drifts."""
-    x, lib, rope = Inputs(USUAL, 32), libraries(), ropekit.Rope(USUAL.head_dim, BASE)
-    q, k, positions, table, table32 = x.q[0], x.k[0], x.positions, x.table, x.table32
-    cos, sin = table.chunk(2, -1)
-    norm = ropekit.QKNorm(x.weight, x.weight)
-    store = ropekit.Store(k_cache=x.caches(False)[0][0], v_cache=x.caches(False)[0][1], v=x.v[0], slots=x.slots)
-    # Few heads keep the GPU ahead of the host, and there are more lengths than ropekit remembers launches.
-    shard = Inputs(Shape(4, 1, 128), 5000)
-    lengths = itertools.cycle([(shard.q[0][:n], shard.k[0][:n], shard.positions[:n]) for n in range(2, 5000)])
+    x, lib = Workload(jobs.SERVING["norm + RoPE + store"], 32, GPU), libraries()
+    q, k, positions, table, table32 = x.q[0], x.k[0], x.positions, x.table(x.dtype), x.table(torch.float32)
+    rope, norm, (cos, sin) = ropekit.Rope(128, BASE), ropekit.QKNorm(*x.weights), table.chunk(2, -1)
+    store = ropekit.Store(k_cache=x.caches[0][0], v_cache=x.caches[0][1], v=x.v[0], slots=x.slots)
+    # Few heads keep the GPU ahead of the host, and there are more sizes than ropekit remembers launches.
+    few, rows = x.random(5000, 5, 128), torch.arange(5000, device=GPU)
+    lengths = itertools.cycle([(few[:n, :4], few[:n, 4:], rows[:n]) for n in range(2, 5000)])
+    batches = itertools.cycle([_batch(few, table, batch, seq) for batch in range(2, 11) for seq in range(2, 500)])
     vllm_op, sglang = torch.ops._C.rotary_embedding.default, lib.sglang_rope.half_128_bf16
     flashinfer = lib.flashinfer.apply_rope_pos_ids_cos_sin_cache
     calls = {
@@ -57,56 +53,39 @@ def host_times() -> dict[str, Any]:
         "rotate, allocating": lambda _: ropekit.rotate(q, k, cos, sin, positions),
         "Rope, norm + store": lambda _: rope(q, k, positions, norm=norm, store=store, inplace=True),
         "Rope, ever-new token counts": lambda _: rope(*next(lengths), inplace=True),
+        "rotate, allocating, ever-new [B, H, S, D]": lambda _: ropekit.rotate(*next(batches), head_axis=1),
         "vLLM": lambda _: vllm_op(positions, q, k, 128, table, True),
-        "vLLM, as its layers call it": lambda _: torch.ops._C.rotary_embedding(positions, q, k, 128, table, True),
         "SGLang": lambda _: sglang(q, k, table32, positions),
         "FlashInfer": lambda _: flashinfer(q, k, q, k, table32, positions, False),
     }
-    rounds = [{name: host_us(call, rounds=1) for name, call in calls.items()} for _ in range(15)]
-    return {"what": "host", "us": {name: round(statistics.median(r[name] for r in rounds), 2) for name in calls}}
+    with harness.exclusive():
+        times = medians({name: host_clock(call, 200) for name, call in calls.items()}, 31)
+    return {"what": "host", "us": {name: round(us, 2) for name, us in times.items()}}
 
 
-def after_matmul(tokens: int) -> dict[str, Any]:
-    """Liger is left out: it cannot rotate the projection's own output without a copy."""
-    x = Inputs(USUAL, tokens)
-    hidden = torch.randn(tokens, HIDDEN, dtype=USUAL.dtype, device="cuda")
-    weight = torch.randn(x.qkv[0].shape[1], HIDDEN, dtype=USUAL.dtype, device="cuda") / HIDDEN**0.5
-    calls = {name: call for name, call in (ours("rope", x) | rivals("rope", x)).items() if name != "Liger"}
-
-    def layer(call: Any, i: int) -> None:
-        torch.mm(hidden, weight.T, out=x.qkv[i])
-        call(i)
-
-    time = functools.partial(x.time, replays=3)
-    added: dict[str, list[float]] = {name: [] for name in calls}
-    for _ in range(3):
-        alone = time(functools.partial(layer, int))
-        for name, call in calls.items():
-            added[name].append(time(functools.partial(layer, call)) - alone)
-    us = {name: round(statistics.median(times), 2) for name, times in added.items()}
-    return {"what": "after matmul", "tokens": tokens, "matmul": round(alone, 2), "us": us}
+def _batch(memory: torch.Tensor, table: torch.Tensor, batch: int, seq: int) -> list[torch.Tensor]:
+    heads = [part.view(batch, 2, seq, 128) for part in memory.view(-1, 128)[: 4 * batch * seq].chunk(2)]
+    return [*heads, table[:seq], table[:seq]]
 
 
 def first_call() -> dict[str, Any]:
-    with tempfile.TemporaryDirectory() as cache:
+    with tempfile.TemporaryDirectory() as cache, harness.exclusive():
         command, environment = [sys.executable, "-c", FIRST_CALL], {**os.environ, "TRITON_CACHE_DIR": cache}
         seconds = {name: float(subprocess.check_output(command, env=environment)) for name in ("cold", "cached")}
     return {"what": "first call", "seconds": {name: round(value, 2) for name, value in seconds.items()}}
 
 
 def kernels_for_all_lengths() -> dict[str, Any]:
-    x, rope, before = Inputs(USUAL, 32768), ropekit.Rope(USUAL.head_dim, BASE), len(compiler._compiled)
-    for n in range(1, x.tokens + 1):
-        rope(x.q[0][:n], x.k[0][:n], x.positions[:n], inplace=True)
+    x, rope, before = Workload(jobs.USUAL, 32768, GPU, sets=1), ropekit.Rope(128, BASE), len(compiler._compiled)
+    with harness.compiling():
+        for n in range(1, x.tokens + 1):
+            rope(x.q[0][:n], x.k[0][:n], x.positions[:n], inplace=True)
+        torch.cuda.synchronize()
     return {"what": "kernels", "lengths": x.tokens, "compiled": len(compiler._compiled) - before}
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--json", type=Path, default=RESULTS / "overheads.json")
-    path, rows = parser.parse_args().json, []
-    matmuls = [functools.partial(after_matmul, tokens) for tokens in (1, 32, 256, 2048)]
-    for measure in (kernels_for_all_lengths, host_times, *matmuls, first_call):
+    path, rows = harness.parser(__doc__).parse_args().json, []
+    for measure in (kernels_for_all_lengths, host_times, first_call):
         rows.append(measure())
-        print(rows[-1], flush=True)
-        save(path, rows)
+        harness.save(path, rows)

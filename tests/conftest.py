@@ -1,5 +1,7 @@
+import importlib.util
 import os
 import warnings
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +21,33 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
+
+
+@pytest.fixture(autouse=True, scope="session")
+def quicker_interpreter():
+    """Triton's interpreter patches its language anew for each call of a device function, which is most of its time."""
+    if GPU or not importlib.util.find_spec("triton"):
+        yield
+        return
+    from triton.runtime import interpreter
+
+    patch, launch, patched = interpreter._patch_lang, interpreter.GridExecutor.__call__, set()
+
+    def patch_once(function):
+        kind = "tl" in function.__globals__, "core" in function.__globals__
+        if kind not in patched:
+            patched.add(kind)
+            return patch(function)
+
+    def launch_afresh(*args, **kwargs):
+        patched.clear()
+        return launch(*args, **kwargs)
+
+    with (
+        mock.patch.object(interpreter, "_patch_lang", patch_once),
+        mock.patch.object(interpreter.GridExecutor, "__call__", launch_afresh),
+    ):
+        yield
 
 
 @pytest.fixture(autouse=True)

@@ -51,6 +51,10 @@ def test_it_has_no_state_and_cannot_be_changed():
     assert not rope.state_dict() and rope.inv_freq[0] == 1
     with pytest.raises(AttributeError, match="read-only"):
         rope.inv_freq = torch.nn.Parameter(torch.ones(4))
+    for name, value in (("base", 5e5), ("scaling", scaling.Linear(2.0))):
+        with pytest.raises(AttributeError, match="read-only"):
+            setattr(rope, name, value)
+    assert (rope.base, rope.scaling) == (10_000.0, None)
 
 
 @pytest.mark.parametrize(

@@ -6,7 +6,7 @@ import pickle
 import pytest
 import torch
 
-from ropekit import Rope
+from ropekit import Rope, axes
 from ropekit.scaling import DynamicNTK, Linear, Llama3, LongRope, Ntk, Proportional, Yarn
 
 LONGROPE = LongRope(4, 16, [1, 1], [1, 4])
@@ -198,3 +198,36 @@ def test_scalings_agree_with_transformers(block):
         inv_freq, attention_factor = compute(config, seq_len=length)
         torch.testing.assert_close(rope.inv_freq, inv_freq.double(), rtol=2e-6, atol=0)
         assert (rope.attention_factor, rope.softmax_factor) == near((attention_factor, 1))
+
+
+LADDER_SCALINGS = [Yarn(4.0, 64), Ntk(3.0), Ntk(3.0, mixed_b=0.5), DynamicNTK(2.0, 16), Proportional(2.0, 0.5)]
+
+
+@pytest.mark.parametrize("scaling", LADDER_SCALINGS, ids=repr)
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32])
+def test_given_frequencies_are_scaled_as_their_own_base_would_be(scaling, dtype):
+    given = Rope(32, inv_freq=Rope(32, 1e6).inv_freq.to(dtype), scaling=scaling).for_length(99)
+    torch.testing.assert_close(
+        given.inv_freq, Rope(32, 1e6, scaling=scaling).for_length(99).inv_freq, rtol=1e-6, atol=0
+    )
+
+
+@pytest.mark.parametrize("scaling", LADDER_SCALINGS, ids=repr)
+def test_each_axis_of_an_axial_rope_is_scaled_on_its_own_ladder(scaling):
+    which, inv_freq = axes.axial([8, 16, 16], base=100.0)
+    each = [Rope(dim, 100.0, scaling=scaling).for_length(99).inv_freq for dim in (8, 16, 16)]
+    whole = Rope(40, axes=which, inv_freq=inv_freq, scaling=scaling).for_length(99)
+    torch.testing.assert_close(whole.inv_freq, torch.cat(each))
+
+
+def test_yarn_goes_by_how_often_a_pair_turns():
+    ladder = Rope(32, 1e4).inv_freq
+    halved = Rope(32, inv_freq=ladder / 2, scaling=Yarn(4.0, 128))
+    torch.testing.assert_close(halved.inv_freq, Rope(32, scaling=Yarn(4.0, 64)).inv_freq / 2)
+
+
+@pytest.mark.parametrize("scaling", LADDER_SCALINGS, ids=repr)
+@pytest.mark.parametrize("which", [None, (0, 0, 1, 1)])
+def test_other_frequencies_are_refused_with_advice(scaling, which):
+    with pytest.raises(ValueError, match="Scale each part yourself"):
+        Rope(8, axes=which, inv_freq=[1, 0.01, 0.1, 0.001], scaling=scaling)

@@ -160,6 +160,8 @@ class Rope(nn.Module):
         if not isinstance(delta, Tensor):
             if not isinstance(delta, (int, torch.SymInt, Integral)) or isinstance(delta, bool):
                 raise TypeError(f"delta must be an int or an integer tensor, got {shown(delta)}")
+            if not torch.compiler.is_compiling() and not -(2**63) <= int(delta) < 2**63:
+                raise ValueError(f"delta is {shown(delta)}, which does not fit 64 bits")
             # As a setting, each value would need a plan.
             delta = torch.full((), delta, dtype=torch.int64, device=k_cache.device)
         run(_describe_shift, (self._geometry or self._no_length(), head_axis), (k_cache, delta, slots))

@@ -20,6 +20,10 @@ def store(**changes):
     return {"store": Store(**{**caches, "v": torch.randn(3, 2, 16), "slots": torch.arange(3), **changes})}
 
 
+def fp8_out(scales):
+    return {"inplace": False, "out": (torch.ones(3, 4, 16).to(FP8), torch.ones(3, 2, 16)), "out_scale": scales}
+
+
 def tables(*shape, dtype=torch.float32):
     return {"cos": torch.rand(shape, dtype=dtype), "sin": torch.rand(shape, dtype=dtype)}
 
@@ -63,6 +67,17 @@ CASES = [
     ({"inplace": False, "out": torch.ones(3, 4, 16)}, TypeError, "out must be a pair"),
     ({"inplace": False, "out": (torch.ones(3, 4, 16), None)}, ValueError, "out holds None for k"),
     ({"inplace": False, "out": (torch.ones(3, 4, 8), torch.ones(3, 2, 16))}, ValueError, "out for q has shape"),
+    ({"norm": QKNorm(None, None, k_bias=torch.ones(8))}, ValueError, r"k_bias has shape \[8\]"),
+    ({"norm": QKNorm(torch.ones(64), None)}, ValueError, r"q_weight has shape \[64\]"),
+    ({"norm": QKNorm(None, torch.ones(64), across_heads=True)}, ValueError, r"or \[2, 16\] or \[32\]"),
+    ({"norm": QKNorm(None, None, q_bias=torch.ones(16)), "q": None}, ValueError, "q_bias was given, but q is None"),
+    ({"norm": QKNorm(None, None, subtract_mean="no")}, TypeError, "subtract_mean must be True or False"),
+    (fp8_out(None), ValueError, "needs out_scale for q"),
+    (fp8_out((None, torch.ones(1))), ValueError, "so it needs out_scale"),
+    (fp8_out((torch.ones(1), torch.ones(1))), ValueError, "out_scale for k applies to FP8 outputs only"),
+    (fp8_out((torch.ones(3), None)), ValueError, r"q_out_scale has shape \[3\]"),
+    (fp8_out(torch.ones(2)), TypeError, "out_scale must be a pair"),
+    ({"out_scale": (torch.ones(1), None)}, ValueError, "but out is None"),
     (store(slots=torch.tensor([0, 1, 8])), IndexError, "slots holds 8, but the cache has 8 slots"),
     (store(slots=torch.arange(2)), ValueError, "expected one slot a token"),
     (store(k_cache=torch.ones(8, 3, 16)), ValueError, r"k_cache has shape \[8, 3, 16\]"),

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 
-from ropekit.cli import bench, main, rivals, workload
+from ropekit.cli import main, rivals, workload
 
 LLAMA = {"model_type": "llama", "hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
 YARN = {**LLAMA, "rope_scaling": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 2048}}
@@ -22,7 +22,7 @@ ON_EACH_DEVICE = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", m
 @pytest.fixture
 def cli(capsys, tmp_path, monkeypatch):
     """Runs the command, with a dict standing for a model folder, and gives its status, stdout and stderr."""
-    monkeypatch.setattr(bench, "CPU_ROUND_US", 100)
+    monkeypatch.setattr(workload, "CPU_ROUND_US", 100)
     monkeypatch.setattr(rivals, "RIVALS", [])
     monkeypatch.delenv("ROPEKIT_BACKEND", raising=False)
     monkeypatch.chdir(tmp_path)
@@ -199,10 +199,10 @@ def test_rivals_that_fail_or_are_wrong_are_reported(cli, tmp_path, monkeypatch):
 
 
 def test_the_progress_bar_shows_on_a_terminal_only(cli, monkeypatch):
-    assert "1/4" not in cli("bench", LLAMA, *SMALL)[2]
+    assert "1/2" not in cli("bench", LLAMA, *SMALL, "--tokens", "2,3")[2]
     monkeypatch.setattr(sys.stderr, "isatty", lambda: True)
-    _, out, err = cli("bench", LLAMA, *SMALL)
-    assert "] 1/4  rotate, 3 tokens" in err and "#" not in out
+    _, out, err = cli("bench", LLAMA, *SMALL, "--tokens", "2,3")
+    assert "] 1/2  3 tokens" in err and "#" not in out
 
 
 def test_it_runs_as_a_module_with_torch_alone(tmp_path):

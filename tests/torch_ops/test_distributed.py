@@ -26,6 +26,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.debug import CommDebugMode
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
+ACROSS = QKNorm(None, None, across_heads=True)
 RANKS = 2
 ROPE = Rope(8)
 BATCH, SEQUENCE, HEADS, WHOLE = Shard(0), Shard(1), Shard(2), Replicate()
@@ -148,6 +149,34 @@ def in_place_with_a_store(mesh):
     assert_close(gathered(sharded), tensors, rtol=0, atol=0)
 
 
+@check((Shard(1),), (Shard(2),))
+def tables_like_q_with_a_layer_norm(mesh, placement):
+    def function(q, k, cos, sin, bias):
+        return rotate(q, k, cos, sin, norm=QKNorm(None, None, k_bias=bias, subtract_mean=True))
+
+    tensors = leaves((2, 6, 4, 8), (2, 6, 4, 8), (1, 6, 4, 4), (1, 6, 4, 4), (8,))
+    assert_same_as_whole(mesh, function, tensors, [*[placement] * 4, WHOLE])
+
+
+@check()
+def a_norm_across_heads_with_sharded_tokens(mesh):
+    def function(q, k, positions, weight):
+        return ROPE(q, k, positions, norm=QKNorm(weight, None, across_heads=True))
+
+    q, k, weight = leaves((2, 6, 4, 8), (2, 6, 2, 8), (32,))
+    assert_same_as_whole(mesh, function, [q, k, torch.arange(6), weight], [SEQUENCE, SEQUENCE, Shard(0), WHOLE])
+
+
+@check()
+def shift_and_cos_sin(mesh):
+    keys, positions = torch.randn(2, 6, 4, 8), torch.arange(5)
+    sharded = spread(keys, mesh, SEQUENCE)
+    for each in (sharded, keys):
+        ROPE.shift(each, 9)
+    torch.testing.assert_close(sharded.full_tensor(), keys)
+    torch.testing.assert_close(gathered(ROPE.cos_sin(spread(positions, mesh, Shard(0)))), list(ROPE.cos_sin(positions)))
+
+
 @check()
 def what_would_be_wrong_or_need_communication_raises(mesh):
     x, positions = torch.randn(2, 6, 4, 8), torch.arange(12).view(2, 6)
@@ -166,6 +195,8 @@ def what_would_be_wrong_or_need_communication_raises(mesh):
         (ValueError, "positions has token axes", lambda: ROPE(q, None, whole[:, :3])),
         (ValueError, "expected the same mesh", lambda: ROPE(q, None, elsewhere)),
         (ValueError, "store takes sharding over heads only", lambda: ROPE(q, q, whole, store=store)),
+        (ValueError, "across_heads needs all", lambda: ROPE(spread(x, mesh, Shard(2)), None, whole, norm=ACROSS)),
+        (TypeError, "shift takes no DTensor", lambda: ROPE.shift(store.k_cache, 1, slots=whole)),
     ]:
         with pytest.raises(error, match=message):
             call()

@@ -21,7 +21,7 @@ def for_token_axes(call: Call, operand: str, name: str) -> str:
     lead, ways = call.lead(), []
     if lead != "slots":
         for other in _with_other_head_axes(call):
-            if follows(other.token_shape(operand), other.token_shape(), not call.tables_have_heads()):
+            if _fits(other, operand):
                 ways.append(f"if {lead}'s heads are on axis {other.options.head_axis}, pass that as head_axis")
     leading = (*shape, *[1] * (len(tokens) - len(shape)))
     if follows(leading, tokens, match_last=False):
@@ -53,7 +53,7 @@ def _for_table_length(shape: Sequence[int], tokens: Sequence[int]) -> list[str]:
 
 def for_table_heads(call: Call, side: Side) -> str:
     ways = [f"if {side.name}'s heads are on axis {other.options.head_axis}, pass that as head_axis"
-            for other in _with_other_head_axes(call) if call.cos.shape[other.options.head_axis] == 1]  # fmt: skip
+            for other in _with_other_head_axes(call) if _fits(other, "cos")]  # fmt: skip
     return _listed([*ways, f"give the tables 1 head or {side.heads}, in a call each for q and k if those differ"])
 
 
@@ -76,6 +76,12 @@ def for_position_axes(call: Call, name: str) -> str:
     if missing < 1 or call.positions.dim() < 2:
         return ""
     return f"; if it is [n_axes, seq] and holds for the whole batch, pass {name}[:{', None' * missing}]"
+
+
+def _fits(call: Call, operand: str) -> bool:
+    if call.tables_have_heads():
+        return follows(call.cos.shape[:-1], getattr(call, call.lead()).shape[:-1], match_last=False)
+    return follows(call.token_shape(operand), call.token_shape())
 
 
 def _with_other_head_axes(call: Call) -> list[Call]:

@@ -12,34 +12,38 @@ import torch
 
 from ..plans import choice
 from . import machine, rivals, workload
+from .limit import limit_clock
 from .text import progress, table
-from .timing import Case, graph_us, host_us
-from .workload import Shape, Workload
+from .timing import Clock, medians
+from .workload import Job, Shape, Workload
 
 FORMAT = 1  # of the JSON. New keys keep it; a key that goes or changes its meaning raises it.
 USUAL = Shape(32, 8, 128, 128, "half")
 DTYPES = ("bfloat16", "float16", "float32")
 TOKENS = {"cuda": (1, 32, 256, 2048, 16384), "cpu": (1, 16, 128, 1024, 4096)}
-CPU_ROUND_US = 30_000
 
 Row = dict[str, Any]
 
 
-class Step(NamedTuple):
-    tokens: int
+class Contender(NamedTuple):
     name: str
     kind: str
-    build: Callable[[Workload], Any]
+    build: Callable[[Workload], Any]  # gives a call, or for the limit a clock
+
+
+class Step(NamedTuple):
+    tokens: int
+    contenders: Sequence[Contender]
 
     def __str__(self) -> str:
-        return f"{self.name}, {self.tokens} tokens"
+        return f"{self.tokens} tokens{', with the rivals' * (len(self.contenders) > len(OWN))}"
 
 
 OWN = (
-    ("Rope", "ropekit", workload.rope),
-    ("rotate", "ropekit", workload.with_table),
-    ("eager", "eager", workload.eager),
-    ("limit", "limit", workload.limit),
+    Contender("Rope", "ropekit", workload.rope),
+    Contender("rotate", "ropekit", workload.with_table),
+    Contender("eager", "eager", workload.eager),
+    Contender("limit", "limit", limit_clock),
 )
 
 
@@ -62,41 +66,57 @@ def run(
         "shape": shape._asdict(),
         "quick": quick,
     }
-    # Rivals go last, since a kernel that crashes takes the process's GPU context with it.
-    steps = [Step(tokens, *contender) for tokens in sizes for contender in OWN]
-    steps += [Step(tokens, rival.name, "rival", rival.load) for rival in rivals.installed(device) for tokens in sizes]
+    job, rounds = Job(shape, getattr(torch, dtype)), 3 if quick else 9
+    found = [Contender(rival.name, "rival", rival.load) for rival in rivals.installed(device)]
+    # A kernel that crashes takes the process's GPU context with it, so each size is first run without the rivals.
+    steps = [Step(tokens, OWN) for tokens in sizes] + [Step(tokens, (*OWN, *found)) for tokens in sizes if found]
     if device.type == "cuda":
         torch.cuda.set_device(device)
+    rows: dict[int, list[Row]] = {}
     with contextlib.redirect_stdout(sys.stderr), contextlib.closing(progress(steps)) as shown:  # Rivals log to stdout.
-        rows = [_measure(step, shape, getattr(torch, dtype), device, 3 if quick else 9) for step in shown]
-    report["results"] = [row for tokens in sizes for row in _compared([r for r in rows if r["tokens"] == tokens])]
+        for tokens, contenders in shown:
+            new = _race(job, tokens, device, contenders, rounds)
+            crashed = tokens in rows and any(row["status"] == "failed" for row in new[: len(OWN)])
+            rows[tokens] = rows[tokens] + new[len(OWN) :] if crashed else new
+    report["results"] = [row for tokens in sizes for row in _compared(rows[tokens])]
     print(json.dumps(report, indent=1) if as_json else _as_text(report))
-    return int(any(row["kind"] == "ropekit" and row["status"] != "ok" for row in rows))
+    return int(any(row["kind"] == "ropekit" and row["status"] != "ok" for row in report["results"]))
 
 
-def _measure(step: Step, shape: Shape, dtype: torch.dtype, device: torch.device, rounds: int) -> Row:
-    row: Row = {"tokens": step.tokens, "name": step.name, "kind": step.kind, "status": "ok", "reason": None}
-    row |= {"us": None, "gb_per_s": None}
+def _race(job: Job, tokens: int, device: torch.device, contenders: Sequence[Contender], rounds: int) -> list[Row]:
+    """One size's rows. Another library can raise anything, and a size may not fit the memory."""
+    rows = {each.name: _row(tokens, each) for each in contenders}
+    clocks: dict[str, Clock] = {}
+    # Enough for tables, products and sums that are all rounded to the dtype, and for Rope's own cos and sin.
+    tolerance = max(4 * torch.finfo(job.dtype).eps, 1e-5)
     try:
-        x = Workload(shape, step.tokens, dtype, device)
-        call = step.build(x)
-        # Enough for tables, products and sums that are all rounded to the dtype, and for Rope's own cos and sin.
-        tolerance = max(4 * torch.finfo(dtype).eps, 1e-5)
-        if step.kind != "limit" and not (error := x.error(call)) <= tolerance:
-            reason = f"off by {error:.2g} of the largest value, where {tolerance:.2g} is allowed"
-            return row | {"status": "wrong", "reason": reason}
-        us = _time(call, x, rounds)
-    except Exception as failure:  # Another library can raise anything, and a size may not fit the memory.
-        first_line = str(failure).strip().partition("\n")[0]
-        return row | {"status": "failed", "reason": f"{type(failure).__name__}: {first_line}"}
-    return row | {"us": us, "gb_per_s": 2 * x.elements * dtype.itemsize / us / 1e3}
+        if device.type == "cuda":
+            torch.cuda.empty_cache()  # Earlier graphs' memory cannot be released during a capture.
+        x = Workload(job, tokens, device)
+        for name, kind, build in contenders:
+            try:
+                built = build(x)
+                if kind != "limit" and (fault := x.fault(built, tolerance)):
+                    rows[name] |= {"status": "wrong", "reason": fault}
+                else:
+                    clocks[name] = built if kind == "limit" else x.clock(built)
+            except Exception as failure:
+                rows[name] |= _failed(failure)
+        for name, us in medians(clocks, rounds).items():
+            rows[name] |= {"us": us, "gb_per_s": x.bytes_moved() / us / 1e3}
+    except Exception as failure:
+        return [row | _failed(failure) if row["status"] == "ok" else row for row in rows.values()]
+    return list(rows.values())
 
 
-def _time(call: Case, x: Workload, rounds: int) -> float:
-    if x.device.type == "cuda":
-        torch.cuda.empty_cache()  # Earlier graphs' memory cannot be released during a capture.
-        return graph_us(call, x.sets, 200 if x.tokens <= workload.CACHED_TOKENS else 20, rounds)
-    return host_us(call, max(1, round(CPU_ROUND_US / host_us(call, 1, 1))), rounds)
+def _row(tokens: int, contender: Contender) -> Row:
+    row: Row = {"tokens": tokens, "name": contender.name, "kind": contender.kind}
+    return row | {"status": "ok", "reason": None, "us": None, "gb_per_s": None}
+
+
+def _failed(failure: Exception) -> Row:
+    first_line = str(failure).strip().partition("\n")[0]
+    return {"status": "failed", "reason": f"{type(failure).__name__}: {first_line}"}
 
 
 def _compared(rows: list[Row]) -> list[Row]:

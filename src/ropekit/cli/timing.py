@@ -1,52 +1,81 @@
-"""The two clocks behind every figure: a call's time on the GPU, and its time on the host."""
+"""The clocks behind every figure: a call's time on the GPU, its time on the host, and taking turns."""
 
 from __future__ import annotations
 
+import random
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 import torch
 
 Case = Callable[[int], object]  # runs once on the input set with this number
+Clock = Callable[[], float]  # takes one reading, in microseconds a call
+
+_order = random.Random(0)
 
 
-def graph_us(call: Case, sets: int = 1, launches: int = 20, replays: int = 7) -> float:
-    """Median GPU microseconds a call, from replays of a CUDA graph of `launches` calls that cycle through the sets."""
+def graph_clock(call: Case, sets: int = 1, launches: int = 20) -> Clock:
+    """Reads GPU time, by replaying a CUDA graph of `launches` calls that cycle through the sets."""
     launches = max(launches, sets)
     for index in range(min(sets, 2)):
         call(index)
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
+    held: dict[int, object] = {}  # so that new outputs take turns in memory as the inputs do
     # torch.cuda.graph would also collect garbage and empty the allocator, which takes longer than the timing.
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
         try:
             for index in range(launches):
-                call(index % sets)
+                held[index % sets] = call(index % sets)
         finally:
             graph.capture_end()
-    times = []
-    for _ in range(replays):
+
+    def read() -> float:
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         graph.replay()  # With work queued ahead of it, the timed replay starts without a gap.
         start.record()
         graph.replay()
         end.record()
         end.synchronize()
-        times.append(start.elapsed_time(end) * 1e3 / launches)
-    return statistics.median(times)
+        return start.elapsed_time(end) * 1e3 / launches
+
+    read.inputs = call  # type: ignore[attr-defined]  # A graph does not keep its tensors alive.
+    return read
 
 
-def host_us(call: Case, calls: int = 500, rounds: int = 7) -> float:
-    """Median wall-clock microseconds an eager call, after one round of warm-up. Works without a GPU too."""
+def host_clock(call: Case, calls: int = 500) -> Clock:
+    """Reads the wall-clock time of eager calls. Works without a GPU too."""
     wait = torch.cuda.synchronize if torch.cuda.is_initialized() else lambda: None
-    times = []
-    for _ in range(rounds + 1):
+
+    def read() -> float:
         wait()
         start = time.perf_counter()
         for _ in range(calls):
             call(0)
         wait()
-        times.append((time.perf_counter() - start) * 1e6 / calls)
-    return statistics.median(times[1:])
+        return (time.perf_counter() - start) * 1e6 / calls
+
+    return read
+
+
+def take_turns(clocks: Mapping[str, Clock], rounds: int) -> dict[str, list[float]]:
+    """Each clock's readings. Every round has a new random order, and the first only warms up."""
+    readings: dict[str, list[float]] = {name: [] for name in clocks}
+    for _ in range(rounds + 1):
+        for name in _order.sample(list(clocks), len(clocks)):
+            readings[name].append(clocks[name]())
+    return {name: own[1:] for name, own in readings.items()}
+
+
+def medians(clocks: Mapping[str, Clock], rounds: int) -> dict[str, float]:
+    return {name: statistics.median(own) for name, own in take_turns(clocks, rounds).items()}
+
+
+def graph_us(call: Case, sets: int = 1, launches: int = 20, replays: int = 7) -> float:
+    return medians({"": graph_clock(call, sets, launches)}, replays)[""]
+
+
+def host_us(call: Case, calls: int = 500, rounds: int = 7) -> float:
+    return medians({"": host_clock(call, calls)}, rounds)[""]

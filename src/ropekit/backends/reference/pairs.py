@@ -11,8 +11,8 @@ Pair = tuple[Tensor, Tensor]
 def split(x: Tensor, pairing: str) -> Pair:
     if pairing == "interleaved":
         return x[..., 0::2], x[..., 1::2]
-    first, second = x.chunk(2, -1)
-    return first, second
+    half = x.shape[-1] // 2
+    return x.narrow(-1, 0, half), x.narrow(-1, half, half)
 
 
 def join(first: Tensor, second: Tensor, pairing: str) -> Tensor:

@@ -1,0 +1,76 @@
+"""The main measure: the GPU time that a job adds between a qkv projection and a matmul that reads q.
+
+    python benchmarks/between.py --json FILE
+
+The weights take turns, so they do not stay in L2. "Rope again" is the same call in a second graph: its distance from
+"Rope" is the noise.
+"""
+
+from __future__ import annotations
+
+import statistics
+from collections.abc import Callable
+
+import harness
+import jobs
+import torch
+from harness import GPU, Row
+from rivals import compiled, rivals
+
+from ropekit.cli.timing import Clock, graph_clock, take_turns
+from ropekit.cli.workload import CACHED_TOKENS, Rotation, Workload
+
+JOBS = ("RoPE", "norm + RoPE", "RoPE + store")
+TOKENS = (1, 8, 32, 256, 2048, 16384)
+HIDDEN, OUT, LAYERS = 4096, 1024, 6
+
+
+class Layers:
+    def __init__(self, x: Workload) -> None:
+        self.x, self.hidden = x, x.random(x.tokens, HIDDEN)
+        self.first = [x.random(x.qkv[0].shape[1], HIDDEN) / HIDDEN**0.5 for _ in range(LAYERS)]
+        self.second = [x.random(OUT, x.q[0][0].numel()) for _ in range(LAYERS)]
+        self.result = x.random(x.tokens, OUT)
+
+    def clock(self, call: Rotation | None) -> Clock:
+        def layer(i: int) -> None:
+            torch.mm(self.hidden, self.first[i].T, out=self.x.qkv[0])
+            q = self.x.q[0] if call is None else call(0)[0]
+            torch.mm(q.flatten(1), self.second[i].T, out=self.result)
+
+        if self.x.tokens > 4096:
+            return graph_clock(layer, 2, 2)
+        return graph_clock(layer, LAYERS, LAYERS * (4 if self.x.tokens <= CACHED_TOKENS else 1))
+
+    def added(self, clocks: dict[str, Clock], rounds: int) -> dict[str, list[float]]:
+        """Each reading, less that of the matmuls alone in the same round."""
+        readings = take_turns({"": self.clock(None), **clocks}, rounds)
+        alone = readings.pop("")
+        return {"matmuls": alone} | {n: [a - b for a, b in zip(own, alone, strict=True)] for n, own in readings.items()}
+
+
+def contenders(x: Workload) -> dict[str, Rotation]:
+    calls = jobs.ours(x) | rivals(x) | {"Inductor": compiled(x)}
+    calls.pop("Liger", None)  # It cannot rotate the projection's own output without a copy.
+    return calls | {"Rope again": calls["Rope"]}
+
+
+def prepare(case: tuple[str, int]) -> Callable[[], list[Row]]:
+    name, tokens = case
+    x = Workload(jobs.SERVING[name], tokens, GPU, sets=1)
+    calls, left_out = jobs.checked(x, contenders(x))
+
+    def measure() -> list[Row]:
+        layers, readings = Layers(x), {}
+        for _ in range(3):  # A graph's time depends a little on where it happens to lie.
+            for who, own in layers.added({who: layers.clock(call) for who, call in calls.items()}, 9).items():
+                readings.setdefault(who, []).extend(own)
+        times = {who: round(statistics.median(own), 3) for who, own in readings.items()}
+        return [{"job": name, "tokens": tokens, "matmuls": times.pop("matmuls"), "us": times, "left_out": left_out}]
+
+    return measure
+
+
+if __name__ == "__main__":
+    arguments = harness.parser(__doc__).parse_args()
+    harness.measure(prepare, [(name, n) for name in JOBS for n in TOKENS], arguments.json, arguments.workers)

@@ -1,0 +1,144 @@
+"""From the hidden states to rotated q and k, and v: one launch against PyTorch's matmuls and the rotation kernel.
+
+    python benchmarks/projection.py --json FILE
+
+The weights take turns, so they do not stay in L2. As in a model, a small kernel makes the hidden states before each
+call; its own time is taken off. The limit is the time of reading the weights at the speed of a large sum.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+from unittest import mock
+
+import harness
+import torch
+import torch.nn.functional as F
+from harness import GPU, Row
+
+from ropekit.call.call import Call, Options
+from ropekit.cli.timing import Clock, graph_clock, medians
+from ropekit.cli.workload import COLD_BYTES, EPS, Job, Shape, Workload, formula
+from ropekit.torch_ops import projection
+from ropekit.torch_ops.router import run
+
+TOKENS = (1, 4, 16, 32, 64, 128, 256, 2048)
+
+
+class Model(NamedTuple):
+    hidden: int
+    q_heads: int
+    k_heads: int
+    head_dim: int
+    norm: bool = False
+    bias: bool = False
+
+
+TUNED = {
+    "Llama-8B": Model(4096, 32, 8, 128),
+    "Qwen3-8B": Model(4096, 32, 8, 128, norm=True),
+    "Qwen3-0.6B": Model(1024, 16, 8, 128, norm=True),
+    "Llama-3.2-1B": Model(2048, 32, 8, 64),
+    "Llama-70B": Model(8192, 64, 8, 128),
+}
+MODELS = TUNED | {"Qwen2.5-7B": Model(3584, 28, 4, 128, bias=True), "Gemma-3-4B": Model(2560, 8, 4, 256, norm=True)}
+
+
+def describe(normed: bool, q: Any, k: Any, cos: Any, sin: Any, q_weight: Any = None, k_weight: Any = None) -> Call:
+    """As `patch` describes a transformers model's rotation."""
+    options = Options(eps=EPS if normed else None, stepwise=not normed)
+    return Call(options, q, k, cos, sin, q_weight=q_weight, k_weight=k_weight)
+
+
+class Problem:
+    def __init__(self, model: Model, tokens: int, sets: int | None = None) -> None:
+        job = Job(Shape(model.q_heads, model.k_heads, model.head_dim, model.head_dim), norm=() if model.norm else None)
+        self.x = x = Workload(job, tokens, GPU, sets=1)
+        self.model, self.sizes = (
+            model,
+            [heads * model.head_dim for heads in (model.q_heads, model.k_heads, model.k_heads)],
+        )
+        self.bytes = 2 * sum(self.sizes) * model.hidden
+        self.sets = sets or max(math.ceil(COLD_BYTES / 2 / self.bytes), 2)
+        self.weights = [x.random(sum(self.sizes), model.hidden) / model.hidden**0.5 for _ in range(self.sets)]
+        self.bias = x.random(sum(self.sizes)) if model.bias else None
+        self.hidden, self.rotation = x.random(tokens, model.hidden), (*x.per_value(x.dtype), *x.weights)
+
+    def packed(self, i: int) -> Any:
+        q, k, v = (t.unflatten(1, (-1, self.model.head_dim)) for t in self.matmul(i).split(self.sizes, 1))
+        return *run(describe, (self.model.norm,), (q, k, *self.rotation)), v
+
+    def matmul(self, i: int) -> torch.Tensor:
+        return F.linear(self.hidden, self.weights[i], self.bias)
+
+    def project(self, i: int, most_tokens: float | None = None) -> Any:
+        weights, biases = (
+            self.weights[i].split(self.sizes),
+            (None,) * 3 if self.bias is None else self.bias.split(self.sizes),
+        )
+        with mock.patch.object(projection, "MAX_TOKENS", projection.MAX_TOKENS if most_tokens is None else most_tokens):
+            return projection.project(
+                self.hidden, weights, biases, self.model.head_dim, describe, (self.model.norm,), self.rotation
+            )
+
+    def check(self, call: Callable[[int], Any]) -> None:
+        exact = F.linear(self.hidden.float(), self.weights[0].float(), None if self.bias is None else self.bias.float())
+        q, k, v = (t.unflatten(1, (-1, self.model.head_dim)) for t in exact.split(self.sizes, 1))
+        for result, right in zip(call(0), (*formula(self.x.job, q, k, *self.rotation), v), strict=True):
+            assert (result - right).abs().max() < 0.02 * right.abs().max(), "wrong result"
+
+    def clock(self, call: Callable[[int], Any]) -> Clock:
+        def layer(i: int) -> Any:
+            self.hidden.neg_()
+            return call(i)
+
+        return graph_clock(layer, self.sets, 24 if self.x.tokens <= 256 else 1)
+
+    def times(self, clocks: dict[str, Clock], rounds: int = 7) -> dict[str, float]:
+        found = medians({"": self.clock(int), **clocks}, rounds)
+        return {name: round(us - found[""], 2) for name, us in found.items() if name}
+
+    def contenders(self) -> dict[str, Callable[[int], Any]]:
+        return {
+            "fuse_projection": self.project,
+            "one kernel": functools.partial(self.project, most_tokens=math.inf),
+            "three matmuls + rotation": functools.partial(self.project, most_tokens=0),
+            "packed matmul + rotation": self.packed,
+        }
+
+
+def read_us_a_byte() -> float:
+    values = torch.rand(2**28, device=GPU)
+    return medians({"": graph_clock(lambda _: values.sum(), 1, 4)}, 5)[""] / values.nbytes
+
+
+def prepare(name: str) -> Callable[[], list[Row]]:
+    for tokens in TOKENS[:2]:
+        for call in Problem(MODELS[name], tokens, 1).contenders().values():
+            call(0)
+
+    def measure(tokens: int, read_us: float) -> Row:
+        problem = Problem(MODELS[name], tokens)
+        calls = problem.contenders()
+        for call in calls.values():
+            problem.check(call)
+        times = problem.times(
+            {who: problem.clock(call) for who, call in {**calls, "packed matmul": problem.matmul}.items()}
+        )
+        return {
+            "model": name,
+            "tuned": name in TUNED,
+            "tokens": tokens,
+            "limit": round(read_us * problem.bytes, 2),
+            "us": times,
+        }
+
+    return lambda: [measure(tokens, read_us) for read_us in [read_us_a_byte()] for tokens in TOKENS]
+
+
+if __name__ == "__main__":
+    arguments = harness.parser(__doc__).parse_args()
+    harness.measure(prepare, list(MODELS), arguments.json, arguments.workers)
