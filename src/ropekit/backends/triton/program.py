@@ -273,6 +273,7 @@ def _spec(
     )
     capability = target.arch if target and target.backend == "cuda" else 0
     matmul = _matmul_spec(layout, misaligned, tile.matmul, sides, capability >= 90) if tile.matmul else None
+    is_simple = not (options.subtract_mean or options.after_rotation or matmul or layout.is_backward())
     spec = Spec(
         first=sides[0],
         second=sides[1] if len(sides) > 1 else None,
@@ -311,6 +312,7 @@ def _spec(
         subtract_mean=options.subtract_mean,
         across_heads=options.across_heads,
         after_rotation=options.after_rotation,
+        sums_in_place=not options.across_heads and not is_simple,
         nvidia=capability > 0,
         pdl=capability >= 90 and tile.trigger != "off" and os.environ.get("ROPEKIT_PDL") != "0",
         native_fp8=capability >= 89,

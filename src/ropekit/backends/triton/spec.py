@@ -88,6 +88,7 @@ class Spec:
     subtract_mean: bool
     across_heads: bool
     after_rotation: bool
+    sums_in_place: bool  # whether a head's sum keeps the head's shape, which costs more where heads have several parts
 
     nvidia: bool
     pdl: bool

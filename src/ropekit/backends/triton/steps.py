@@ -101,7 +101,7 @@ def mean_of(turns: tl.tuple, H: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     parts = turns[0]
     for turn in tl.static_range(1, len(turns)):
         parts = add(parts, turns[turn])
-    if (S.subtract_mean or S.matmul is not None) and not S.across_heads:
+    if S.sums_in_place:
         total = _sum_in_place(parts[0] + parts[1])
         for rest in tl.static_range(2, len(parts)):
             total = tl.max(total, 1, keep_dims=True) + tl.max(_sum_in_place(parts[rest]), 1, keep_dims=True)
@@ -130,7 +130,7 @@ def _halvings(width: int) -> int:
 
 @triton.jit
 def _sum_in_place(x: tl.tensor) -> tl.tensor:
-    """The same sum in every column. Where more sums follow, Triton would otherwise move values between threads."""
+    """The same sum in every column. Where more sums follow, Triton would otherwise give each thread a whole head."""
     STEPS: tl.constexpr = _halvings(x.shape[1])
     cube = tl.reshape(x, [x.shape[0]] + [2] * STEPS)
     total = cube
