@@ -138,9 +138,10 @@ class Call(NamedTuple):
         return self.q_grad is not None or self.k_grad is not None
 
     def side(self, name: str) -> Side:
-        parts = {part: getattr(self, operand) for part, operand in PARTS[name].items()}
-        x, head_axis = (self.k_cache, -2) if self.reads_cache() else (parts["x"], self.options.head_axis)
-        return Side(name, x.shape[head_axis], x.shape[-1], x.dtype, **parts)
+        x, head_axis = (self.k_cache, -2) if self.reads_cache() else (getattr(self, name), self.options.head_axis)
+        shape = x.shape
+        parts = [None if place is None else self[place] for place in _PLACES[name]]
+        return Side(name, shape[head_axis], shape[-1], x.dtype, *parts)
 
     def sides(self) -> list[Side]:
         """Those of q, k and v that the call has, in that order."""
@@ -215,6 +216,12 @@ class Call(NamedTuple):
         missing = self.missing_outputs()
         return complete.q_out if "q" in missing else None, complete.k_out if "k" in missing else None
 
+
+# Where each side's parts are in a Call.
+_PLACES = {
+    side: tuple([Call._fields.index(parts[part]) if part in parts else None for part in Side._fields[4:]])
+    for side, parts in PARTS.items()
+}
 
 Outputs = tuple[Any, Any]  # the results of q and k where they are new tensors, else None
 

@@ -178,10 +178,13 @@ def _run_checked(call: Call, new: Outputs, launch: Launch | None) -> None:
     if launch is not None:
         launch()
         return
-    outputs = {name: out for name, out in zip(("q_out", "k_out"), new, strict=True) if out is not None}
-    # The kernels write to inference tensors in any mode.
-    with torch.inference_mode() if call.writes() else torch.no_grad():
-        reference.run(call._replace(**outputs).with_outputs())
+    if new is not NOTHING_NEW:
+        call = call._replace(
+            q_out=call.q_out if new[0] is None else new[0], k_out=call.k_out if new[1] is None else new[1]
+        )
+    # Like the kernels, this writes to inference tensors in any mode.
+    with torch.inference_mode():
+        reference.run_on_memory(call.with_outputs() if call.options.inplace else call)
 
 
 def _reset_lock() -> None:

@@ -6,13 +6,12 @@ import math
 import sys
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from ...call import private
 from ...call.call import Call, arithmetic_dtype
 from ...call.constants import constant, fixed_point_turns, frequencies_on, unpack_frequencies
-from .pairs import Pair, join
+from .pairs import Pair, cast, join
 
 # Others lack float64 (MPS, some XPUs) or silently make it float32 (Ascend).
 FLOAT64_DEVICES = ("cpu", "cuda", "meta")
@@ -28,7 +27,7 @@ def cos_sin(frequencies: str, positions: Tensor, axes: tuple[int, ...] | None, d
     wide = positions.double() if needed else _in_float64(positions)
     if wide is None:
         angles = _wrapped_angles(frequencies, _per_pair(positions, axes))
-    elif exporting_onnx():
+    elif exporting_onnx() or _is_plain(wide):
         angles = _per_pair(wide, axes) * _constant(unpack_frequencies(frequencies)[0], torch.float64, wide)
     else:
         angles = _per_pair(wide, axes) * frequencies_on(frequencies, wide.device)
@@ -56,9 +55,18 @@ def _wrapped_angles(frequencies: str, positions: Tensor) -> Tensor:
 
 
 def _constant(values: tuple[float, ...], dtype: torch.dtype, like: Tensor) -> Tensor:
-    if torch.compiler.is_compiling() or type(like) is not Tensor or private.mode_is_active() or torch.jit.is_tracing():
-        return torch.tensor(values, dtype=dtype, device=like.device)
-    return constant(values, dtype, like.device)
+    return (
+        constant(values, dtype, like.device)
+        if _is_plain(like)
+        else torch.tensor(values, dtype=dtype, device=like.device)
+    )
+
+
+def _is_plain(x: Tensor) -> bool:
+    """Whether no tracer needs to see where a constant comes from."""
+    return not (
+        torch.compiler.is_compiling() or type(x) is not Tensor or private.mode_is_active() or torch.jit.is_tracing()
+    )
 
 
 def _per_pair(positions: Tensor, axes: tuple[int, ...] | None) -> Tensor:
@@ -84,14 +92,14 @@ def table_rows(call: Call) -> Tensor:
 
 
 def _look_up(call: Call) -> Pair:
-    rows, tables = table_rows(call), [call.cos, call.sin]
+    rows, tables = _positions(call) if call.options.axes is None else table_rows(call), [call.cos, call.sin]
     can_raise = call.cos.device.type == "cpu"  # Elsewhere it would mean waiting for the device.
     if not can_raise:
         if len(call.cos) == 0:
             tables = [table.new_zeros(1, table.shape[-1]) for table in tables]
         rows = rows.clamp(0, len(tables[0]) - 1)
     if call.options.axes is None:
-        cos, sin = [F.embedding(rows.squeeze(-1), table) for table in tables]
+        cos, sin = [torch.embedding(table, rows) for table in tables]
     else:
         cos, sin = [table.gather(0, rows.reshape(-1, rows.shape[-1])).reshape(rows.shape) for table in tables]
     if can_raise:
@@ -114,4 +122,4 @@ def angles_of(call: Call, dtype: torch.dtype) -> Pair:
         cos, sin = angles.cos(), angles.sin()
     else:
         cos, sin = (call.cos, call.sin) if call.positions is None else _look_up(call)
-    return cos.to(dtype).unsqueeze(-2), sin.to(dtype).unsqueeze(-2)
+    return cast(cos, dtype).unsqueeze(-2), cast(sin, dtype).unsqueeze(-2)

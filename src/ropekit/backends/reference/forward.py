@@ -10,7 +10,7 @@ from ...call import private
 from ...call.call import Call, Outputs, Side, arithmetic_dtype
 from ...call.operands import FP8
 from .angles import angles_of, table_pairing
-from .pairs import Pair, join, split
+from .pairs import Pair, cast, join, split, swapped
 
 
 def forward(call: Call) -> Outputs:
@@ -21,16 +21,37 @@ def forward(call: Call) -> Outputs:
             halves = options._replace(pairing="half", rotary_dim=None)
             return split(forward(call._replace(options=halves, q=torch.cat([call.q, call.k], -1), k=None))[0], "half")
         sides = call.rotated_sides()
-        dtype = sides[0].dtype if options.stepwise else arithmetic_dtype(sides[0].dtype, options.out_dtype)
-        multipliers = multipliers_of(call, dtype)
+        multipliers = multipliers_of(call, _arithmetic(call, sides[0]))
         results = {side.name: _result(call, side, multipliers) for side in sides}
         return results.get("q"), results.get("k")
+
+
+def forward_into(call: Call) -> None:
+    """The same bits straight into the outputs, with fewer operators and temporaries. For plain memory, and a call with
+    no step after the rotation."""
+    options, sides, (source, destination) = call.options, call.sides(), call.options.pairings()
+    with private.autocast_off(call.device()):
+        own_factor, partner_factor = multipliers_of(call, _arithmetic(call, sides[0]))
+        for side in sides:
+            given, out = heads_last(call, side.x), heads_last(call, side.out)
+            x = normalised(call, side, cast(given, own_factor.dtype)) if options.has_norm() else given
+            if own_factor.shape[-1] != side.dim:
+                if side.out is not side.x or options.has_norm():
+                    out.copy_(x)
+                x, out = span(call, side, x), span(call, side, out)
+            own = cast(x if source == destination else join(*split(x, source), destination), own_factor.dtype)
+            partner = swapped(own, destination).mul_(partner_factor)
+            torch.add(own * own_factor if own is x else own.mul_(own_factor), partner, out=out)
+
+
+def _arithmetic(call: Call, side: Side) -> torch.dtype:
+    return side.dtype if call.options.stepwise else arithmetic_dtype(side.dtype, call.options.out_dtype)
 
 
 def _result(call: Call, side: Side, multipliers: Pair) -> Tensor:
     options, x = call.options, heads_last(call, side.x)
     if options.has_norm() or side.dtype in FP8:
-        x = x.to(multipliers[0].dtype)
+        x = cast(x, multipliers[0].dtype)
     if options.has_norm() and not options.after_rotation:
         x = normalised(call, side, x)
     dtype = options.out_dtype or (torch.float32 if side.dtype in FP8 else side.dtype)
@@ -51,12 +72,13 @@ def multipliers_of(call: Call, dtype: torch.dtype) -> Pair:
     destination = options.pairings()[1]
     if options.inverse != options.transpose:
         sin = -sin
-    cos1, cos2, sin1, sin2 = cos, cos, sin, sin
-    if cos.shape[-1] != call.pairs():
-        (cos1, cos2), (sin1, sin2) = split(cos, table_pairing(call)), split(sin, table_pairing(call))
-    if options.transpose:
-        sin1, sin2 = sin2, sin1
-    return join(cos1, cos2, destination), join(sin1 * -1, sin2, destination)  # Unlike `-`, it leaves a NaN as it is.
+    sin1 = sin2 = sin
+    if cos.shape[-1] == call.pairs():
+        cos = join(cos, cos, destination)
+    else:
+        sin1, sin2 = split(sin, table_pairing(call))[:: -1 if options.transpose else 1]
+        cos = cos if table_pairing(call) == destination else join(*split(cos, table_pairing(call)), destination)
+    return cos, join(sin1 * -1, sin2, destination)  # Unlike `-`, it leaves a NaN as it is.
 
 
 def span(call: Call, side: Side, x: Tensor) -> Tensor:
@@ -67,11 +89,11 @@ def span(call: Call, side: Side, x: Tensor) -> Tensor:
 
 def rotated(call: Call, side: Side, x: Tensor, multipliers: Pair, dtype: torch.dtype) -> Tensor:
     source, destination = call.options.pairings()
-    own = span(call, side, x).to(multipliers[0].dtype)
+    own = cast(span(call, side, x), multipliers[0].dtype)
     first, second = split(own, source)
     if source != destination:
         own = join(first, second, destination)
-    y = (own * multipliers[0] + join(second, first, destination) * multipliers[1]).to(dtype)
+    y = cast(own * multipliers[0] + join(second, first, destination) * multipliers[1], dtype)
     if y.shape[-1] == side.dim:
         return y
     start = call.start(side.name)
@@ -92,8 +114,11 @@ def _sum_in_order(x: Tensor) -> Tensor:
     steps = (width - 1).bit_length()
     if width != 1 << steps:
         x = F.pad(x, (0, (1 << steps) - width))
-    for _ in range(steps):
-        x = x[..., 0::2] + x[..., 1::2]
+    while steps:
+        now = min(steps, 4)  # Some devices take few axes.
+        x, steps = x.reshape(*x.shape[:-1], 1 << (steps - now), *[2] * now), steps - now
+        for _ in range(now):
+            x = torch.add(*x.unbind(-1))
     return x
 
 
@@ -106,7 +131,7 @@ def standardised(call: Call, x: Tensor) -> Pair:
 
 
 def _by_head(side: Side, parameter: Tensor, dtype: torch.dtype) -> Tensor:
-    return (parameter if parameter.shape[-1] == side.dim else parameter.view(side.heads, side.dim)).to(dtype)
+    return cast(parameter if parameter.shape[-1] == side.dim else parameter.view(side.heads, side.dim), dtype)
 
 
 def weighted(call: Call, side: Side, x: Tensor) -> Tensor:

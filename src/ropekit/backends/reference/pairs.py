@@ -19,3 +19,12 @@ def join(first: Tensor, second: Tensor, pairing: str) -> Tensor:
     if pairing == "interleaved":
         return torch.stack([first, second], -1).reshape(*first.shape[:-1], 2 * first.shape[-1])
     return torch.cat([first, second], -1)
+
+
+def swapped(x: Tensor, pairing: str) -> Tensor:
+    """A new tensor in which each pair's members have changed places."""
+    return x.roll(x.shape[-1] // 2, -1) if pairing == "half" else join(*split(x, pairing)[::-1], pairing)
+
+
+def cast(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x if x.dtype == dtype else x.to(dtype)  # Even a `to` that does nothing costs as much as a small product.

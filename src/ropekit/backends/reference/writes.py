@@ -9,7 +9,19 @@ from torch import Tensor
 from ...call.call import Call, Side, arithmetic_dtype
 from ...call.operands import FP8, PARTS
 from .backward import norm_backward
-from .forward import forward, heads_last
+from .forward import forward, forward_into, heads_last
+
+
+def run_on_memory(call: Call) -> None:
+    """`run` for plain tensors that nothing watches."""
+    options = call.options
+    has_more = (
+        call.slots is not None or call.v is not None or call.is_backward() or options.after_rotation or options.shift
+    )
+    if has_more or options.pairing == "two_tensors" or call.q_out_scale is not None or call.k_out_scale is not None:
+        run(call)
+    else:
+        forward_into(call)
 
 
 def run(call: Call) -> None:
