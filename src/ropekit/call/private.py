@@ -42,6 +42,7 @@ _is_batched = _find(torch, "_C._functorch.is_legacy_batchedtensor")
 _is_zero = _find(torch, "Tensor._is_zerotensor")
 _dispatch_mode = _find(torch, "_C._get_dispatch_mode")
 _FAKE = _find(torch, "_C._TorchDispatchModeKey.FAKE")
+_dispatch_mode_at = _find(torch, "_C._get_dispatch_stack_at")
 _is_view = _find(torch, "Tensor._is_view")
 _kind_of_view = _find(torch, "_C._autograd._get_creation_meta")
 _ONE_OF_SEVERAL = _find(torch, "_C._autograd.CreationMeta.MULTI_OUTPUT_NODE")
@@ -71,6 +72,12 @@ def mode_is_active() -> bool:
 def is_faking() -> bool:
     """Whether new tensors are fake: they have shapes, but no values."""
     return not torch.compiler.is_dynamo_compiling() and bool(_dispatch_mode(_FAKE))
+
+
+def is_checkpointing_selectively() -> bool:
+    """Whether the results of operators may be kept, to stand in for them when the backward recomputes."""
+    modes = map(_dispatch_mode_at, range(count_dispatch_modes()))
+    return any([type(mode).__module__ == "torch.utils.checkpoint" for mode in modes])
 
 
 def is_piece(tensor: Tensor) -> bool:
