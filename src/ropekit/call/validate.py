@@ -123,10 +123,10 @@ def _check_shape(name: str, tensor: Tensor, *allowed: Sequence[int]) -> None:
 
 
 def _check_integers(options: Options) -> None:
-    """Adapters pass these on as they got them."""
+    """Adapters pass these on as they got them, or from a size, which under jit.trace is a tensor."""
     named = {"the head axis": options.head_axis, "rotary_dim": options.rotary_dim, "the rotary offset": options.q_start}
     for name, value in named.items():
-        if value is not None and not isinstance(value, (int, torch.SymInt, Integral)):
+        if value is not None and not isinstance(value, (int, torch.SymInt, Integral)) and not torch.jit.is_tracing():
             raise TypeError(f"{name} must be an int, got {shown(value)}")
 
 
