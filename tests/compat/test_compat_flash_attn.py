@@ -1,8 +1,11 @@
+import functools
+
 import eager
 import pytest
 import torch
 from eager import assert_same, randn
 from torch.testing import assert_close
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from ropekit.compat import flash_attn
 
@@ -95,6 +98,96 @@ def test_in_place_calls_train_on_a_leaf_and_on_slices_of_a_projection():
     parts = [flash_attn.apply_rotary_emb(x, cos, sin, inplace=True) for x in (both[:, :, :2], both[:, :, 2:])]
     assert_same(torch.autograd.grad(torch.cat(parts, 2), leaf, grad), expected)
     assert_same(torch.autograd.grad(flash_attn.apply_rotary_emb(leaf, cos, sin, inplace=True), leaf, grad), expected)
+
+
+CUTS = {
+    "split": lambda y: y.unflatten(-1, (6, 8)).split(2, dim=2),
+    "chunk": lambda y: [part.unflatten(-1, (2, 8)) for part in y.tanh().chunk(3, -1)],  # tanh saves its result
+    "unbind": lambda y: y.unflatten(-1, (3, 2, 8)).unbind(2),
+}
+
+
+def selectively(policy):
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+    return lambda function: functools.partial(checkpoint, function, use_reentrant=False, context_fn=contexts)
+
+
+WAYS = {
+    "eager": lambda function: function,
+    "compiled": functools.partial(torch.compile, backend="aot_eager", fullgraph=True),
+    "saving matmuls": selectively([torch.ops.aten.mm.default]),
+    "saving everything": selectively(lambda *args, **kwargs: CheckpointPolicy.MUST_SAVE),
+}
+
+
+def assert_trains_on_pieces(way, pieces, turn, reference):
+    torch.compiler.reset()
+    x, weight = torch.randn(2, 5, 12), (0.3 * torch.randn(12, 48)).requires_grad_()
+
+    def loss(rotate, weight):
+        q, k, v = rotate(*pieces(x @ weight))
+        return (q * k * v).square().sum()
+
+    with pytest.warns(UserWarning, match="returns a new tensor"):
+        result = WAYS[way](lambda weight: loss(turn, weight))(weight)
+        (gradient,) = torch.autograd.grad(result, weight)
+    expected = loss(reference, weight)
+    assert_close((result, gradient), (expected, *torch.autograd.grad(expected, weight)))
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("cut", CUTS)
+def test_in_place_calls_train_on_the_pieces_of_one_projection(cut, way):
+    cos, sin = torch.randn(2, 5, 4)
+    assert_trains_on_pieces(
+        way,
+        CUTS[cut],
+        lambda q, k, v: (*[flash_attn.apply_rotary_emb(x, cos, sin, inplace=True) for x in (q, k)], v),
+        lambda q, k, v: (*[eager.rotate(x, cos, sin) for x in (q, k)], v),
+    )
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "saving matmuls"])
+def test_the_layer_trains_on_pieces_for_q_and_kv(way):
+    layer, tables = (
+        flash_attn.RotaryEmbedding(8),
+        eager.table(torch.arange(5), eager.frequencies(8)).float().chunk(2, -1),
+    )
+
+    def turn(q, kv):
+        q, kv = layer(q, kv.unflatten(2, (2, 2)))
+        return q, *kv.unbind(2)
+
+    assert_trains_on_pieces(
+        way,
+        lambda y: y.unflatten(-1, (6, 8)).split([2, 4], 2),
+        turn,
+        lambda q, kv: (eager.rotate(q, *tables), eager.rotate(kv[:, :, :2], *tables), kv[:, :, 2:]),
+    )
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled"])
+def test_other_views_and_pieces_without_a_gradient_are_overwritten(way):
+    (cos, sin), x = torch.randn(2, 5, 4), torch.randn(2, 5, 4, 8, requires_grad=True)
+
+    def overwritten(x):
+        y, plain = x * 1, x.detach() * 1
+        flash_attn.apply_rotary_emb(y[:, :, :2], cos, sin, inplace=True)
+        flash_attn.apply_rotary_emb(plain.chunk(2, 2)[0], cos, sin, inplace=True)
+        return y, plain
+
+    expected = torch.cat([eager.rotate(x[:, :, :2], cos, sin), x[:, :, 2:]], 2)
+    assert_same(WAYS[way](overwritten)(x), (expected, expected))
+
+
+def test_a_projection_that_checkpointing_kept_is_not_rotated_twice():
+    cos, sin = torch.randn(2, 5, 4)
+    assert_trains_on_pieces(
+        "saving matmuls",
+        lambda y: [y.unflatten(-1, (3, 2, 8))],
+        lambda qkv: flash_attn.apply_rotary_emb_qkv_(qkv, cos, sin).unbind(2),
+        lambda qkv: (*[eager.rotate(qkv[:, :, i], cos, sin) for i in (0, 1)], qkv[:, :, 2]),
+    )
 
 
 def test_overwriting_a_saved_activation_raises_instead_of_giving_a_wrong_gradient():

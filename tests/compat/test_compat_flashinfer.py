@@ -82,17 +82,22 @@ def test_fp8_for_mla_into_slices_of_given_outputs(device):
         assert_same(out.float(), eager.to_fp8(rotated * scale, dtype).float())
 
 
-def test_fp8_without_nope_parts():
+@pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float8_e4m3fnuz])
+def test_fp8_without_nope_parts(dtype):
     q, k, table, positions = randn("cpu", 5, 4, 8), randn("cpu", 5, 2, 8), torch.randn(9, 8), torch.randint(9, (5,))
-    results = flashinfer.rope_quantize_fp8(q, k, None, None, table, positions, quantize_dtype=torch.float8_e5m2)
-    assert [(x.shape, x.dtype) for x in results[2:]] == [((5, 4, 0), torch.float8_e5m2), ((5, 2, 0), torch.float8_e5m2)]
+    results = flashinfer.rope_quantize_fp8(q, k, None, None, table, positions, quantize_dtype=dtype)
+    assert [(x.shape, x.dtype) for x in results[2:]] == [((5, 4, 0), dtype), ((5, 2, 0), dtype)]
     for result, x in zip(results, (q, k), strict=False):
         rotated = eager.rotate_once(x, *table[positions].chunk(2, -1))
-        assert_same(result.float(), eager.to_fp8(rotated, torch.float8_e5m2).float())
+        assert_same(result.float(), eager.to_fp8(rotated, dtype).float())
+
+
+def as_fp8(x):
+    return x.view(torch.float8_e4m3fn)[..., :8]
 
 
 def quantize(q, k, table, **options):
-    out = q.view(torch.float8_e4m3fn)[..., :8]  # so that an early write would show in q
+    out = as_fp8(q)  # so that an early write would show in q
     flashinfer.rope_quantize_fp8(q.clone(), k, None, None, table, torch.arange(5), q_rope_out=out, **options)
 
 
@@ -116,6 +121,12 @@ def quantize(q, k, table, **options):
             "float32",
         ),
         (lambda q, k, t: quantize(q, k[:4], t), ValueError, "token axes"),
+        (lambda q, k, t: quantize(q, q, t), ValueError, "k_rope and q_rope_out overlap"),
+        (lambda q, k, t: quantize(q, k, t, k_rope_out=as_fp8(q)), ValueError, "q_rope_out and k_rope_out overlap"),
+        (lambda q, k, t: quantize(q, k, t, k_rope_out=as_fp8(k)), ValueError, "k_rope and k_rope_out overlap"),
+        (lambda q, k, t: quantize(q, k.clone().requires_grad_(), t), RuntimeError, "requires grad"),
+        (lambda q, k, t: quantize(q, k, t, k_nope_out=1.0), TypeError, "k_nope_out must be a tensor"),
+        (lambda q, k, t: quantize(q, k, t, quant_scale_kv=1e-50), ValueError, "quant_scale_kv is 1e-50"),
         (lambda q, k, t: quantize(q, k, t, quant_scale_kv=0), ValueError, "quant_scale_kv is 0"),
         (lambda q, k, t: quantize(q, k, t, quantize_dtype=torch.float8_e5m2), TypeError, "quantize_dtype"),
         (lambda q, k, t: quantize(q, k, t, backend="tpu"), ValueError, "backend is 'tpu'"),

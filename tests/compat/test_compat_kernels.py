@@ -32,6 +32,27 @@ def test_lmdeploy_tables_may_have_different_halves(device):
     assert_same((q, k), expected)
 
 
+@pytest.mark.parametrize("tokens", [(6,), (1, 6), (2, 3)])
+@pytest.mark.parametrize("rows", [(6,), (6, 1), (1, 6), (1, 6, 1), (2, 3), (3, 2, 1)])
+@pytest.mark.parametrize("complex_mode", [False, True])
+def test_lmdeploy_reads_a_table_as_a_list_of_rows(tokens, rows, complex_mode):
+    q, k, tables = randn("cpu", 6, 6, 16), randn("cpu", 6, 1, 16), randn("cpu", 2, 6, 8)
+    expected = [x.unflatten(0, tokens) for x in lmdeploy.apply_rotary_pos_emb(q, k, *tables, None, None, complex_mode)]
+    q, k, tables = q.unflatten(0, tokens), k.unflatten(0, tokens), tables.unflatten(1, rows)
+    strided = tables.transpose(1, 2).contiguous().transpose(1, 2)
+    assert_same(lmdeploy.apply_rotary_pos_emb(q, k, *tables, complex_mode=complex_mode), expected)
+    assert_same(lmdeploy.apply_rotary_pos_emb(q, k, *strided, q, k, complex_mode), expected)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_lmdeploy_moves_tables_to_qs_device(compiled):
+    device, function = "cuda" if torch.cuda.is_available() else "meta", lmdeploy.apply_rotary_pos_emb
+    (q, k), (cos, sin) = randn(device, 2, 5, 3, 16), randn("cpu", 2, 5, 16)
+    expected = function(q, k, cos.to(device), sin.to(device))
+    function = torch.compile(function, backend="aot_eager", fullgraph=True) if compiled else function
+    assert_same(function(q, k, cos, sin), expected)
+
+
 def test_lmdeploy_complex_mode(device):
     q, k, (cos, sin) = randn(device, 5, 3, 16), randn(device, 5, 1, 16), randn(device, 2, 5, 8)
     expected = [eager.rotate(x, cos, sin, neox=False) for x in (q, k)]
@@ -105,9 +126,17 @@ def attention_heads(device):
     return randn(device, 2, 5, 3, 16).transpose(1, 2), randn(device, 2, 5, 1, 16).transpose(1, 2)
 
 
-@pytest.mark.parametrize("function", [hf_rotary.apply_rotary_transformers, liger.liger_rotary_pos_emb])
-def test_transformers_style_calls_read_the_first_half_of_their_tables(device, function):
-    cos, sin = randn(device, 2, 1, 5, 16)
+def test_the_hub_layer_reads_tables_whose_halves_differ(device):
+    (q, k), (cos, sin) = attention_heads(device), randn(device, 2, 2, 5, 16)
+    inputs, grads = (q.requires_grad_(), k.requires_grad_()), (torch.randn_like(q), torch.randn_like(k))
+    expected = [x * cos[:, None] + torch.cat([-x[..., 8:], x[..., :8]], -1) * sin[:, None] for x in inputs]
+    results = hf_rotary.apply_rotary_transformers(q, k, cos, sin)
+    assert_same(results, expected)
+    assert_same(torch.autograd.grad(results, inputs, grads), torch.autograd.grad(expected, inputs, grads))
+
+
+def test_liger_reads_the_first_half_of_its_tables(device):
+    function, (cos, sin) = liger.liger_rotary_pos_emb, randn(device, 2, 1, 5, 16)
     assert_trains_as_eager(lambda q, k: function(q, k, cos, sin), *attention_heads(device), cos[..., :8], sin[..., :8])
 
 
@@ -129,7 +158,7 @@ def test_how_much_a_narrow_table_rotates(function, pairs):
 
 @pytest.mark.parametrize("function", [hf_rotary.apply_rotary_transformers, liger.liger_rotary_pos_emb])
 def test_unsqueeze_dim_is_the_head_axis(function):
-    (q, k), (cos, sin) = randn("cpu", 2, 2, 3, 3, 16), randn("cpu", 2, 2, 3, 16)
+    (q, k), (cos, sin) = randn("cpu", 2, 2, 3, 3, 16), randn("cpu", 2, 2, 3, 8).repeat(1, 1, 1, 2)
     expected = [eager.rotate(x, cos[..., :8], sin[..., :8]) for x in (q, k)]
     assert_same(function(q, k, cos, sin, unsqueeze_dim=2), expected)
 
@@ -154,6 +183,8 @@ def test_liger_mrope(device):
         (lambda q, k, t: lmdeploy.fused_rotary_emb(q, k, torch.arange(5), t[0], 0.0, q, k), "scaling_factor is 0.0"),
         (lambda q, k, t: lmdeploy.fused_rotary_emb(q, k, torch.arange(5), t[0, :4], 1.0, q, k), "inv_freq has shape"),
         (lambda q, k, t: lmdeploy.apply_rotary_pos_emb(q, k, t[:4], t[:4], q, k), "cos has token axes"),
+        (lambda q, k, t: lmdeploy.apply_rotary_pos_emb(q, k, q.clone(), q.clone(), q, k), "a row for each token"),
+        (lambda q, k, t: hf_rotary.apply_rotary_transformers(q, k, q, q), "fewer axes than q"),
         (lambda q, k, t: ascend.rope_forward_triton(q, k), "either cos and sin"),
         (lambda q, k, t: ascend.rope_forward_triton(q, k, t, t, 32), "rope_dim is 32"),
         (lambda q, k, t: ascend.rope_forward_triton(q, k, None, None, t, torch.arange(5), 16), "rope_dim is 16"),

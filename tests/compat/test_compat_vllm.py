@@ -2,6 +2,8 @@
 
 import copy
 import pickle
+from types import SimpleNamespace
+from unittest import mock
 
 import eager
 import pytest
@@ -10,6 +12,7 @@ from eager import assert_same, randn
 from torch.testing import assert_close
 
 from ropekit.compat import vllm
+from ropekit.plans import cache as plans
 
 BF16 = torch.bfloat16
 
@@ -77,6 +80,7 @@ def test_fused_qk_norm_rope(device, neox):
         ("auto", BF16, BF16),
         ("fp8", torch.float8_e4m3fn, torch.uint8),
         ("fp8_e5m2", torch.float8_e5m2, torch.float8_e5m2),
+        ("fp8", torch.float8_e4m3fnuz, torch.float8_e4m3fnuz),
     ],
 )
 def test_mla_rotates_and_stores_the_tokens_that_have_a_slot(device, name, dtype, memory):
@@ -92,6 +96,27 @@ def test_mla_rotates_and_stores_the_tokens_that_have_a_slot(device, name, dtype,
     slots = torch.tensor([9, -1, 0, 6], device=device)  # The fifth token is padding.
     vllm.concat_and_cache_mla_rope_fused(positions, q, k, kv_c, table, False, slots, cache.view(memory), name, scale)
     assert_same((q, k, cache.float().view(12, 20)), (expected_q, expected_k, expected_cache))
+
+
+@pytest.mark.parametrize(
+    ("card", "name", "dtype"),
+    [
+        ("gfx942:sramecc+:xnack-", "fp8", torch.float8_e4m3fnuz),
+        ("gfx942", "fp8_e5m2", torch.float8_e5m2fnuz),
+        ("gfx950", "fp8_e4m3", torch.float8_e4m3fn),
+    ],
+)
+def test_a_uint8_cache_gets_the_format_that_vllm_reads_on_the_card(monkeypatch, card, name, dtype):
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: SimpleNamespace(gcnArchName=card))
+    for tokens in (5, 7):
+        q, k, kv_c = randn("cpu", tokens, 3, 8), randn("cpu", tokens, 8), randn("cpu", tokens, 12)
+        kv_c[0, :3] = torch.tensor([-0.0, -1e-9, 1e9])
+        slots, table, cache = torch.arange(tokens), randn("cpu", 9, 8), torch.zeros(1, 7, 20, dtype=torch.uint8)
+        with mock.patch.dict(plans._plans, clear=True):
+            vllm.concat_and_cache_mla_rope_fused(slots, q, k, kv_c, table, True, slots, cache, name, torch.ones(1))
+        assert torch.equal(cache[0, :tokens], eager.to_fp8(torch.cat([kv_c, k], -1), dtype).view(torch.uint8))
 
 
 def mla(qkv, table, name="auto", width=16, slot=0):
@@ -211,8 +236,9 @@ def test_get_rope_refuses_what_it_cannot_build(parameters, error, message):
 
 
 def test_get_rope_names_keys_that_it_does_not_read():
-    with pytest.warns(UserWarning, match=r"does not read \['factor'\]"):
-        vllm.get_rope(16, 8, rope_parameters={"factor": 3.0})
+    for _ in range(2):
+        with pytest.warns(UserWarning, match=r"does not read \['factor'\]"):
+            vllm.get_rope(16, 8, rope_parameters={"factor": 3.0})
 
 
 @pytest.mark.parametrize("context", [lambda: torch.device("meta"), torch.inference_mode])
@@ -225,6 +251,34 @@ def test_a_layer_keeps_its_table_however_its_model_was_built(context, monkeypatc
     layer.forward_native(torch.arange(5), torch.ones(5, 32, requires_grad=True))[0].sum().backward()
     assert torch.equal(layer.to("meta").to_empty(device="cpu").cos_sin_cache, expected)
     assert torch.equal(layer.half().cos_sin_cache, expected.half())
+
+
+def test_a_subclass_gives_its_own_frequencies_or_table():
+    def halved(self, base):
+        return eager.frequencies(self.rotary_dim, base) / 2
+
+    def doubled(self):
+        return 2 * vllm.RotaryEmbedding._compute_cos_sin_cache(self)
+
+    plain = type("Own", (vllm.RotaryEmbedding,), {"_compute_inv_freq": halved})(8, 8, 9, 100, True, torch.float64)
+    assert_close(plain.cos_sin_cache, eager.table(torch.arange(9) / 2, eager.frequencies(8, 100)))
+    yarn, arguments = vllm.YaRNScalingRotaryEmbedding, (8, 8, 9, 100, True, 4, BF16)
+    own = type("Own", (yarn,), {"_compute_cos_sin_cache": doubled})(*arguments)
+    assert_same(own.cos_sin_cache, 2 * yarn(*arguments).cos_sin_cache)
+    with pytest.raises(NotImplementedError, match="overrides _compute_inv_freq"):
+        type("Own", (yarn,), {"_compute_inv_freq": halved})(*arguments)
+
+
+def test_assigned_attributes_count_where_they_do_in_vllm():
+    layer = vllm.MRotaryEmbedding(16, 8, 9, 100, True, BF16, [2, 1, 1], scaling_factor=2)
+    other = vllm.MRotaryEmbedding(8, 8, 10, 500, False, BF16, [1, 2, 1], True, scaling_factor=2, beta_fast=4)
+    positions, q = torch.randint(72, (3, 5)), randn("cpu", 5, 32)
+    layer(positions, q.clone())
+    names = "head_size max_position_embeddings base is_neox_style mrope_section mrope_interleaved beta_fast"
+    for name in names.split():
+        setattr(layer, name, getattr(other, name))
+    layer.cos_sin_cache = layer._compute_cos_sin_cache()
+    assert_same(layer(positions, q.clone())[0], other(positions, q.clone())[0])
 
 
 def test_yarn_layers_tell_their_mscale():

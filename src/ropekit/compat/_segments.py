@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..call.operands import INDICES
-from ..call.validate import check_dtype
+from ..call.validate import check_dtype, shown
 from ._shared import check_rank
 
 
@@ -31,6 +31,8 @@ def packed_positions(x: Tensor, boundaries: Tensor, offsets: Tensor | int, names
         raise ValueError(f"{names[1]} is empty, expected [batch + 1]")
     if not isinstance(offsets, int):
         check_offsets(names[2], offsets, boundaries.shape[0] - 1)
+    elif abs(offsets) >= 2**63:
+        raise ValueError(f"{names[2]} is {shown(offsets)}, expected a position that fits 64 bits")
     for name, tensor in zip(names[1:], (boundaries, offsets), strict=True):
         if isinstance(tensor, Tensor) and tensor.device != x.device:
             raise ValueError(f"{name} is on device {tensor.device}, expected {names[0]}'s device, {x.device}")

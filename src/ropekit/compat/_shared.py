@@ -2,14 +2,19 @@
 
 from __future__ import annotations
 
+import itertools
 import math
+import operator
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..call import private
 from ..call.call import Call, Describe, Options
+from ..call.validate import MAX_HEAD_DIM, shown
 from ..torch_ops.router import run, run_call
 
 # A function of ropekit.axes and its sections. The axes themselves are built only when a plan is.
@@ -26,6 +31,38 @@ def check_rank(name: str, x: Any, rank: int, expected: str) -> None:
     check_tensors(**{name: x})
     if x.dim() != rank:
         raise ValueError(f"{name} has shape {list(x.shape)}, expected {expected}")
+
+
+def as_integer(name: str, value: Any) -> Any:
+    """NumPy's integers will do, and so will a tensor of one."""
+    if isinstance(value, (int, torch.SymInt)):
+        return value
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name} must be an int, got {shown(value)}") from None
+
+
+def as_float(name: str, value: Any) -> float:
+    try:
+        return float(value)
+    except (TypeError, ValueError, OverflowError):
+        raise TypeError(f"{name} must be a number, got {shown(value)}") from None
+
+
+def as_sections(value: Any) -> tuple[Any, ...]:
+    try:
+        sections = tuple(itertools.islice(value, MAX_HEAD_DIM + 1))
+    except TypeError:
+        raise TypeError(f"mrope_section must be a sequence of ints, got {shown(value)}") from None
+    if len(sections) > MAX_HEAD_DIM:
+        raise ValueError(f"mrope_section is {shown(value)}, with more entries than any head has pairs")
+    return sections
+
+
+@private.assume_constant_result  # so that compiled code warns as it is traced
+def warn(message: str) -> None:
+    warnings.warn(message, stacklevel=2)
 
 
 def pairing(is_neox: bool) -> str:
@@ -80,8 +117,8 @@ def with_heads(name: str, x: Any, tokens: Sequence[int], head_size: int) -> Any:
     if x is None:
         return None
     check_tensors(**{name: x})
-    if not isinstance(head_size, int) or head_size <= 0:
-        raise ValueError(f"head_size is {head_size!r}, expected a positive int")
+    if not isinstance(head_size, int) or not 0 < head_size < 2**63:
+        raise ValueError(f"head_size is {shown(head_size)}, expected a positive int")
     for rank in (len(tokens), x.dim() - 1, x.dim() - 2):
         if rank == x.dim() - 1 and rank > 0 and x.shape[-1] % head_size == 0:
             heads = x.shape[-1] // head_size
@@ -106,8 +143,9 @@ def with_heads(name: str, x: Any, tokens: Sequence[int], head_size: int) -> Any:
 
 def split_qkv(qkv: Any, q_heads: int, k_heads: int, v_heads: int, head_dim: int) -> tuple[Tensor, Tensor, Tensor]:
     """Three views `[tokens, heads, head_dim]` of a projection's flat result."""
-    heads = q_heads + k_heads + v_heads
-    expected = f"[tokens, ({q_heads} + {k_heads} + {v_heads}) * {head_dim}]"
+    q_heads, k_heads, v_heads = [as_integer("a number of heads", count) for count in (q_heads, k_heads, v_heads)]
+    heads, head_dim = q_heads + k_heads + v_heads, as_integer("head_dim", head_dim)
+    expected = f"[tokens, ({shown(q_heads)} + {shown(k_heads)} + {shown(v_heads)}) * {shown(head_dim)}]"
     check_rank("qkv", qkv, 2, expected)
     if qkv.shape[1] != heads * head_dim or min(q_heads, k_heads, v_heads) < 0:
         raise ValueError(f"qkv has shape {list(qkv.shape)}, expected {expected}")
@@ -124,6 +162,13 @@ def unpack(cos_sin_cache: Any) -> tuple[Tensor, Tensor]:
         )
     pairs = cos_sin_cache.shape[1] // 2
     return cos_sin_cache[:, :pairs], cos_sin_cache[:, pairs:]
+
+
+def unpack_float32(cos_sin_cache: Any) -> tuple[Tensor, Tensor]:
+    cos, sin = unpack(cos_sin_cache)
+    if cos.dtype != torch.float32:
+        raise ValueError(f"cos_sin_cache has dtype {cos.dtype}, expected float32")
+    return cos, sin
 
 
 def table_call(

@@ -7,8 +7,9 @@ from typing import Any
 from torch import Tensor
 
 from ..call.call import Call, Options
+from ..call.validate import shown
 from ..torch_ops.router import run
-from ._shared import check_rank, check_tensors, contiguous_destination, pairing, unpack
+from ._shared import as_integer, check_rank, check_tensors, contiguous_destination, pairing, unpack
 
 __all__ = ["init_device_properties_triton", "rope_forward_triton"]
 
@@ -57,10 +58,13 @@ def _describe(
     k_out: Any,
 ) -> Call:
     check_rank("q", q, 3, "[tokens, heads, head_dim]")
+    rope_dim = -1 if rope_dim == -1 else as_integer("rope_dim", rope_dim)
+    optional = {"cos": cos, "sin": sin, "cos_sin_cache": table, "positions": positions}
+    check_tensors(**{name: value for name, value in optional.items() if value is not None})
     if table is not None and positions is not None:
         cos, sin = unpack(table)
         if rope_dim not in (-1, table.shape[1]):
-            raise ValueError(f"rope_dim is {rope_dim}, but cos_sin_cache has shape {list(table.shape)}")
+            raise ValueError(f"rope_dim is {shown(rope_dim)}, but cos_sin_cache has shape {list(table.shape)}")
     elif cos is not None and sin is not None:
         cos, sin, positions = _row_a_token("cos", cos, rope_dim), _row_a_token("sin", sin, rope_dim), None
     else:
@@ -72,10 +76,9 @@ def _describe(
 
 def _row_a_token(name: str, table: Tensor, rope_dim: int) -> Tensor:
     """Callers add axes of size 1 around the tokens, and upstream reads the first `rope_dim / 2` columns."""
-    check_tensors(**{name: table})
     if table.dim() < 2 or sum([size != 1 for size in table.shape[:-1]]) > 1 or 2 * table.shape[-1] < rope_dim:
         raise ValueError(
-            f"{name} has shape {list(table.shape)}, expected [tokens, rope_dim / 2]; rope_dim is {rope_dim}"
+            f"{name} has shape {list(table.shape)}, expected [tokens, rope_dim / 2]; rope_dim is {shown(rope_dim)}"
         )
     table = table.flatten(0, -2)
     return table if rope_dim == -1 else table[:, : rope_dim // 2]

@@ -31,8 +31,8 @@ def apply_rotary_transformers(
 ) -> tuple[Tensor, Tensor]:
     """New, rotated q and k, with their heads on axis `unsqueeze_dim`. Differentiable.
 
-    cos and sin are `[batch, seq, head_dim]`, of which the first half is read, or just that half. Rounding is stepwise,
-    as in transformers, if they have q's dtype, and single otherwise.
+    cos and sin are `[batch, seq, head_dim]`, whose halves may differ, or hold a value a pair. Rounding is stepwise if
+    they have q's dtype, and single otherwise.
     """
     return run(_describe_heads, (unsqueeze_dim,), (q, k, cos, sin))
 
@@ -79,7 +79,11 @@ def _describe_heads(unsqueeze_dim: int, q: Tensor, k: Tensor, cos: Tensor, sin: 
     for name, table in (("cos", cos), ("sin", sin)):
         if table.dim() == 0 or table.shape[-1] not in (pairs, 2 * pairs):
             raise ValueError(f"{name} has shape {list(table.shape)}, expected a width of {pairs} or {2 * pairs}")
+    if cos.dim() >= q.dim():
+        raise ValueError(
+            f"cos has shape {list(cos.shape)}, expected fewer axes than q {list(q.shape)}: it gets one more"
+        )
     head_axis = unsqueeze_dim if unsqueeze_dim < 0 else unsqueeze_dim - cos.dim() - 1
-    return Call(
-        Options(head_axis=head_axis, stepwise=same_dtype(q, cos, sin)), q, k, cos[..., :pairs], sin[..., :pairs]
-    )
+    if cos.shape[-1] != sin.shape[-1]:
+        cos, sin = cos[..., :pairs], sin[..., :pairs]
+    return Call(Options(head_axis=head_axis, stepwise=same_dtype(q, cos, sin)), q, k, cos, sin)

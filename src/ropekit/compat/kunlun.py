@@ -9,6 +9,7 @@ Every `cos_sin_cache` may have any of Kunlun's three layouts:
 
 from __future__ import annotations
 
+from operator import index
 from typing import Any
 
 import torch
@@ -16,9 +17,11 @@ from torch import Tensor
 
 from .. import axes
 from ..call.call import Call, Options
+from ..call.validate import shown
 from ..torch_ops.router import run
 from ._shared import (
     Sections,
+    as_float,
     check_tensors,
     contiguous_destination,
     needs_grad,
@@ -67,9 +70,12 @@ def Split_Norm_Rope(
         call = _describe_split(*settings, *tensors)
         q, k = run_allocating(call)
         return q.flatten(1), k.flatten(1), call.v.flatten(1).clone()
-    check_tensors(qkv=qkv)
-    q = qkv.new_empty((*qkv.shape[:1], q_head_num * head_dim))
-    k = qkv.new_empty((*qkv.shape[:1], kv_head_num * head_dim))
+    try:
+        q = qkv.new_empty((*qkv.shape[:1], index(q_head_num) * index(head_dim)))
+        k = qkv.new_empty((*qkv.shape[:1], index(kv_head_num) * head_dim))
+    except (AttributeError, TypeError, ValueError, RuntimeError):
+        _describe_split(*settings, *tensors)  # names the cause
+        raise
     v = torch.empty_like(k)
     run(_describe_split, settings, (*tensors, q, k, v))
     return q, k, v
@@ -147,7 +153,7 @@ def convert_table(cos_sin_cache: Tensor, layout: str) -> Tensor:
     if layout == "fused":
         return torch.stack([cos, sin]).repeat(1, 1, 2).unsqueeze(1)
     if layout not in ("packed", "multi_lora"):
-        raise ValueError(f"layout is {layout!r}, expected 'packed', 'multi_lora' or 'fused'")
+        raise ValueError(f"layout is {shown(layout)}, expected 'packed', 'multi_lora' or 'fused'")
     packed = torch.cat([cos, sin], -1)
     return packed if layout == "packed" else packed[None, None]
 
@@ -160,7 +166,7 @@ def _cos_sin(table: Tensor, rotary_dim: int | None) -> tuple[Tensor, Tensor]:
             "expected [rows, rotary_dim], [1, 1, rows, rotary_dim] or [2, 1, rows, rotary_dim]"
         )
     if rotary_dim is not None and table.shape[-1] != rotary_dim:
-        raise ValueError(f"cos_sin_cache has shape {list(table.shape)}, but rotary_dim is {rotary_dim}")
+        raise ValueError(f"cos_sin_cache has shape {list(table.shape)}, but rotary_dim is {shown(rotary_dim)}")
     if table.dim() == 4 and table.shape[0] == 2:
         return unpack(table[0, 0])[0], unpack(table[1, 0])[0]
     return unpack(table if table.dim() == 2 else table[0, 0])
@@ -198,8 +204,10 @@ def _describe_split(
 ) -> Call:
     check_tensors(q_norm_weight=q_weight, k_norm_weight=k_weight, positions=positions)
     q, k, v = split_qkv(qkv, q_heads, kv_heads, kv_heads, head_dim)
-    rotary_dim = int(head_dim * share)
-    options = Options(rotary_dim=rotary_dim, eps=float(eps))
+    if not 0 < as_float("partial_rotary_factor", share) <= 1:
+        raise ValueError(f"partial_rotary_factor is {shown(share)}, expected a number above 0 and at most 1")
+    rotary_dim = int(head_dim * float(share))
+    options = Options(rotary_dim=rotary_dim, eps=as_float("eps", eps))
     call = Call(options, q, k, *_cos_sin(table, rotary_dim), positions, q_weight=q_weight, k_weight=k_weight, v=v)
     if not outs:
         return call

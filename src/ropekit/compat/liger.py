@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ..axes import chunked
 from ..call.call import Call, Options
-from ..call.validate import check_integer
+from ..call.validate import check_integer, shown
 from ..torch_ops.router import run
-from ._shared import check_rank, check_tensors, same_dtype
+from ._shared import as_integer, as_sections, check_rank, check_tensors, same_dtype
 
 __all__ = [
     "liger_multimodal_rotary_pos_emb",
@@ -60,14 +60,13 @@ def liger_multimodal_rotary_pos_emb(
     check_tensors(sin=sin)
     planes, batch, seq, _ = cos.shape
     rows = torch.arange(planes * batch * seq, device=cos.device)
-    return run(
-        _describe_planes, (unsqueeze_dim, tuple(mrope_section)), (q, k, cos.contiguous(), sin.contiguous(), rows)
-    )
+    sections = tuple(mrope_section) if type(mrope_section) is list else as_sections(mrope_section)
+    return run(_describe_planes, (unsqueeze_dim, sections), (q, k, cos.contiguous(), sin.contiguous(), rows))
 
 
 def _first_columns(cos: Tensor, sin: Tensor, rotary_dim: int) -> tuple[Tensor, Tensor]:
     if 2 * cos.shape[-1] < rotary_dim:
-        raise ValueError(f"cos is {cos.shape[-1]} wide, expected at least rotary_dim / 2 = {rotary_dim // 2}")
+        raise ValueError(f"cos is {cos.shape[-1]} wide, expected at least rotary_dim / 2 = {shown(rotary_dim // 2)}")
     return cos[..., : rotary_dim // 2], sin[..., : rotary_dim // 2]
 
 
@@ -80,6 +79,7 @@ def _describe(
         cos, sin = cos.squeeze(head_axis), sin.squeeze(head_axis)
     if rotary_dim is None:
         rotary_dim = min(cos.shape[-1], q.shape[-1])
+    rotary_dim = as_integer("rotary_dim", rotary_dim)
     options = Options(head_axis=head_axis, rotary_dim=rotary_dim, stepwise=stepwise and same_dtype(q, cos, sin))
     return Call(options, q, k, *_first_columns(cos, sin, rotary_dim))
 
@@ -92,8 +92,10 @@ def _describe_planes(
     if sin.shape != cos.shape:
         raise ValueError(f"sin has shape {list(sin.shape)}, expected that of cos, {list(cos.shape)}")
     check_rank("q", q, 4, "[batch, heads, seq, head_dim]")
-    if 2 * sum(sections) != q.shape[-1]:
-        raise ValueError(f"mrope_section is {list(sections)}, expected a sum of head_dim / 2 = {q.shape[-1] // 2}")
-    options = Options(head_axis=head_axis, axes=chunked(sections), stepwise=same_dtype(q, cos, sin))
+    if 2 * len(axes := chunked(sections)) != q.shape[-1]:
+        raise ValueError(
+            f"mrope_section is {shown(list(sections))}, expected a sum of head_dim / 2 = {q.shape[-1] // 2}"
+        )
+    options = Options(head_axis=head_axis, axes=axes, stepwise=same_dtype(q, cos, sin))
     tables = _first_columns(cos.flatten(0, 2), sin.flatten(0, 2), q.shape[-1])
     return Call(options, q, k, *tables, rows.view(cos.shape[:3]))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from torch import Tensor
 
 from ..call.call import Call, Options
+from ..call.validate import shown
 from ..torch_ops.router import run
-from ._shared import check_tensors, pairing, same_dtype
+from ._shared import as_float, check_tensors, pairing, same_dtype
 
 __all__ = ["apply_rotary_pos_emb", "fused_rotary_emb"]
 
@@ -43,16 +45,25 @@ def apply_rotary_pos_emb(
     k_embed: Tensor | None = None,
     complex_mode: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """Rotate q and k, `[tokens, heads, head_dim]`, by cos and sin, `[tokens, rotary_dim]`.
+    """Rotate q and k, `[tokens, heads, head_dim]`, by cos and sin with a row of `rotary_dim` for each token.
 
+    The rows may be on any axes, as in `[tokens, 1, rotary_dim]`, and on another device.
     `complex_mode` means interleaved pairs, and tables half as wide. Rounding is stepwise if the tables have q's dtype,
     and single otherwise. The results go to `q_embed` and `k_embed`, which may be q and k, or to new tensors.
     """
-    if q_embed is q and k_embed is k:
-        run(_describe_tables, (complex_mode, True), (q, k, cos, sin, None, None))
-        return q, k
-    new_q, new_k = run(_describe_tables, (complex_mode, False), (q, k, cos, sin, q_embed, k_embed))
-    return new_q if q_embed is None else q_embed, new_k if k_embed is None else k_embed
+    try:
+        if q_embed is q and k_embed is k:
+            run(_describe_tables, (complex_mode, True), (q, k, cos, sin, None, None))
+            return q, k
+        new_q, new_k = run(_describe_tables, (complex_mode, False), (q, k, cos, sin, q_embed, k_embed))
+        return new_q if q_embed is None else q_embed, new_k if k_embed is None else k_embed
+    except _NeedsCopy:
+        cos, sin = cos.to(q.device).contiguous(), sin.to(q.device).contiguous()
+    return apply_rotary_pos_emb(q, k, cos, sin, q_embed, k_embed, complex_mode)
+
+
+class _NeedsCopy(Exception):
+    """No view of a table will do. Found as the call is described, so that calls with a plan need not look."""
 
 
 def _describe_fused(
@@ -60,8 +71,8 @@ def _describe_fused(
 ) -> Call:
     check_tensors(position_ids=positions, inv_freq=inv_freq)
     if not isinstance(factor, (int, float)) or not factor > 0:
-        raise ValueError(f"scaling_factor is {factor!r}, expected a positive number")
-    options = Options(position_divisor=float(factor), stepwise=True, inplace=inplace)
+        raise ValueError(f"scaling_factor is {shown(factor)}, expected a positive number")
+    options = Options(position_divisor=as_float("scaling_factor", factor), stepwise=True, inplace=inplace)
     return Call(options, q, k, positions=positions, inv_freq=inv_freq, q_out=q_out, k_out=k_out)
 
 
@@ -69,8 +80,7 @@ def _describe_tables(
     complex_mode: bool, inplace: bool, q: Tensor, k: Any, cos: Tensor, sin: Tensor, q_out: Any, k_out: Any
 ) -> Call:
     check_tensors(q=q, cos=cos, sin=sin)
-    if cos.dim() == q.dim():  # a batch of one
-        cos, sin = cos.squeeze(0), sin.squeeze(0)
+    cos, sin = _by_token("cos", cos, q), _by_token("sin", sin, q)
     options = Options(
         rotary_dim=cos.shape[-1] * (2 if complex_mode else 1),
         pairing=pairing(not complex_mode),
@@ -78,3 +88,21 @@ def _describe_tables(
         inplace=inplace,
     )
     return Call(options, q, k, cos, sin, q_out=q_out, k_out=k_out)
+
+
+def _by_token(name: str, table: Tensor, q: Tensor) -> Tensor:
+    """LMDeploy reads a table as one list of rows."""
+    if table.device != q.device:
+        raise _NeedsCopy
+    if table.dim() > 0 and math.prod(table.shape[:-1]) == math.prod(q.shape[:-2]):
+        if not table.is_contiguous() and _long_axes(table.shape[:-1]) != _long_axes(q.shape[:-2]):
+            raise _NeedsCopy
+        return table.view(*q.shape[:-2], table.shape[-1])
+    shared = table.squeeze(0) if table.dim() == q.dim() else table  # by the sequences of a batch
+    if not 0 < shared.dim() < q.dim():
+        raise ValueError(f"{name} has shape {list(table.shape)}, expected a row for each token of q {list(q.shape)}")
+    return shared
+
+
+def _long_axes(shape: tuple[int, ...]) -> list[int]:
+    return [size for size in shape if size != 1]

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import functools
-import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 
 from ... import scaling
+from ...call import private
+from ...call.validate import MAX_HEAD_DIM, check_integer, shown
+from .._shared import as_float
 from ._layers import (
     DynamicNTKScalingRotaryEmbedding,
     LinearScalingRotaryEmbedding,
@@ -23,7 +25,7 @@ _ORIGINAL = "original_max_position_embeddings"
 _DEEPSEEK_KEYS = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
 _OLD_TYPES = {"mrope": "default", "su": "longrope"}
 
-_built: dict[tuple[Any, ...], RotaryEmbedding] = {}
+_built: dict[Any, tuple[Any, Any]] = {}  # a layer, and the keys that it did not read
 
 
 def _also_older_arguments(function: Callable[..., RotaryEmbedding]) -> Callable[..., RotaryEmbedding]:
@@ -39,7 +41,11 @@ def _also_older_arguments(function: Callable[..., RotaryEmbedding]) -> Callable[
         dual_chunk_attention_config: dict[str, Any] | None = None,
     ) -> RotaryEmbedding:
         _refuse_dual_chunks(dual_chunk_attention_config)
-        parameters = {**(rope_scaling or {}), "rope_theta": base, "rope_dim": int(rotary_dim * partial_rotary_factor)}
+        parameters = {
+            **_as_block(rope_scaling),
+            "rope_theta": base,
+            "rope_dim": _share(rotary_dim, partial_rotary_factor),
+        }
         return function(head_size, max_position, is_neox_style, parameters, dtype)
 
     def without_base(
@@ -54,13 +60,13 @@ def _also_older_arguments(function: Callable[..., RotaryEmbedding]) -> Callable[
         dual_chunk_attention_config: dict[str, Any] | None = None,
     ) -> RotaryEmbedding:
         _refuse_dual_chunks(dual_chunk_attention_config)
-        parameters = dict(rope_parameters or {})
+        parameters = _as_block(rope_parameters)
         share = parameters.get("partial_rotary_factor") or 1.0
         if partial_rotary_factor is not None:
             share = partial_rotary_factor
-        elif rotary_dim == int(head_size * share):  # The caller has applied the block's share already.
+        elif rotary_dim == _share(head_size, share):  # The caller has applied the block's share already.
             share = 1.0
-        parameters.setdefault("rope_dim", int(rotary_dim * share))
+        parameters.setdefault("rope_dim", _share(rotary_dim, share))
         return function(head_size, max_position, is_neox_style, parameters, dtype)
 
     @functools.wraps(function)
@@ -71,11 +77,18 @@ def _also_older_arguments(function: Callable[..., RotaryEmbedding]) -> Callable[
         is_length = isinstance(third, int) and third > 1  # where is_neox_style is now
         if "rotary_dim" in kwargs or is_length or (len(args) == 2 and "max_position" in kwargs):
             return without_base(*args, **kwargs)
-        if len(args) == 6 and not isinstance(args[5], int):  # vLLM 0.27's sixth argument
+        if len(args) == 6 and (args[5] is None or isinstance(args[5], Mapping)):  # vLLM 0.27's sixth argument
             return function(*args[:5], dual_chunk_attention_config=args[5], **kwargs)
         return function(*args, **kwargs)
 
     return either
+
+
+def _share(size: Any, share: Any) -> int:
+    values = as_float("head_size or rotary_dim", size) * as_float("partial_rotary_factor", share)
+    if not 0 <= values < 2**63:
+        raise ValueError(f"partial_rotary_factor {shown(share)} of {shown(size)} values is not a size")
+    return int(values)
 
 
 def _refuse_dual_chunks(config: dict[str, Any] | None) -> None:
@@ -102,20 +115,43 @@ def get_rope(
     """
     _refuse_dual_chunks(dual_chunk_attention_config)
     dtype = dtype or torch.get_default_dtype()
-    unread = {name: value for name, value in (rope_parameters or {}).items() if value is not None}
+    unread = {name: value for name, value in _as_block(rope_parameters).items() if value is not None}
     if layer_types := [name for name, value in unread.items() if isinstance(value, dict)]:
-        raise ValueError(f"rope_parameters holds a block for each of {layer_types}; pass one of them")
-    frozen = frozenset((name, tuple(value) if isinstance(value, list) else value) for name, value in unread.items())
-    key = (head_size, max_position, is_neox_style, frozen, dtype, mrope_positions_factor)
-    if key not in _built:
+        raise ValueError(f"rope_parameters holds a block for each of {shown(layer_types)}; pass one of them")
+    arguments = (head_size, max_position, is_neox_style, unread, dtype, mrope_positions_factor)
+    # 8.0 equals 8, but is refused as a size. So each spelling is built once, and then gets the shared layer.
+    key, spelling = _frozen(arguments, False), _frozen(arguments, True)
+    layer, unused = _built.get(spelling, (None, ()))
+    if layer is None or private.is_faking():
         try:
-            layer = _build(head_size, max_position, is_neox_style, unread, dtype, mrope_positions_factor)
+            layer, unused = _build(*arguments), sorted(unread, key=str)
         except KeyError as missing:
-            raise ValueError(f"rope_parameters lacks {missing}, which its rope type needs: {rope_parameters}") from None
-        if unread:
-            warnings.warn(f"get_rope, like vLLM's, does not read {sorted(unread)} of {rope_parameters}", stacklevel=3)
-        _built[key] = layer
-    return _built[key]
+            raise ValueError(
+                f"rope_parameters lacks {missing}, which its rope type needs: {shown(rope_parameters)}"
+            ) from None
+        if not private.is_faking():  # A fake table would serve no real model.
+            layer, _ = _built[spelling] = _built.setdefault(key, (layer, unused))
+    if unused:
+        warnings.warn(f"get_rope, like vLLM's, does not read {shown(unused)} of {shown(rope_parameters)}", stacklevel=3)
+    return layer
+
+
+def _as_block(parameters: Any) -> dict[str, Any]:
+    if parameters and not isinstance(parameters, Mapping):
+        raise TypeError(f"rope_parameters must be a dict or None, got {shown(parameters)}")
+    return dict(parameters or {})
+
+
+def _frozen(value: Any, with_types: bool) -> Any:
+    if isinstance(value, (dict, list, tuple)) and len(value) > MAX_HEAD_DIM:
+        raise ValueError(f"get_rope got {shown(value)}, with more entries than any head has pairs")
+    if isinstance(value, dict):
+        return frozenset([(name, _frozen(item, with_types)) for name, item in value.items()])
+    if isinstance(value, (list, tuple)):
+        return tuple([_frozen(item, with_types) for item in value])
+    if not isinstance(value, Hashable):
+        raise TypeError(f"get_rope takes numbers, strings, and lists of them, got {shown(value)}")
+    return (type(value), value) if with_types else value
 
 
 def _build(
@@ -126,11 +162,12 @@ def _build(
         if unread.pop(name, False):
             raise NotImplementedError(f"rope_parameters sets {name}, which ropekit's get_rope does not support")
     kind = unread.pop("rope_type", unread.pop("type", "default"))
-    kind = _OLD_TYPES.get(kind, kind)
+    kind = _OLD_TYPES.get(kind, kind) if isinstance(kind, str) else kind
     base, share = unread.pop("rope_theta", 10_000), unread.pop("partial_rotary_factor", 1.0)
-    if not 0 < share <= 1:
-        raise ValueError(f"partial_rotary_factor is {share}, expected a number above 0 and at most 1")
-    rotary_dim = unread.pop("rope_dim", None) or int(head_size * share)
+    if not 0 < as_float("partial_rotary_factor", share) <= 1:
+        raise ValueError(f"partial_rotary_factor is {shown(share)}, expected a number above 0 and at most 1")
+    check_integer("head_size", head_size)
+    rotary_dim = unread.pop("rope_dim", None) or _share(head_size, share)
     original = unread.pop(_ORIGINAL) if kind == "yarn" else length
     common = (head_size, rotary_dim, original, base, is_neox)
 
@@ -151,18 +188,19 @@ def _build(
         trained, factor = unread.pop("max_trained_positions", length), unread.pop("factor")
         return DynamicNTKScalingRotaryEmbedding(head_size, rotary_dim, length, trained, base, is_neox, factor, dtype)
 
-    part: tuple[scaling.Scaling, int]
+    part: tuple[scaling.Scaling, float]
     if kind == "proportional":  # The half pair more keeps the share from rounding down to one pair fewer.
         part = scaling.Proportional(1.0, min((rotary_dim // 2 + 0.5) / (head_size // 2), 1.0)), length
         rotary_dim = head_size
     else:
         part = _scaling_and_rows(kind, unread, length)
     layer = RotaryEmbedding(head_size, rotary_dim, length, base, is_neox, dtype, init_cache=False)
-    layer._build_table(part)
+    layer._scaled = part
+    layer._build_table()
     return layer
 
 
-def _scaling_and_rows(kind: str, unread: dict[str, Any], length: int) -> tuple[scaling.Scaling, int]:
+def _scaling_and_rows(kind: str, unread: dict[str, Any], length: int) -> tuple[scaling.Scaling, float]:
     if kind == "dynamic":
         return scaling.Ntk(unread.pop("alpha")), length
     if kind == "ntk":
@@ -172,13 +210,13 @@ def _scaling_and_rows(kind: str, unread: dict[str, Any], length: int) -> tuple[s
         return scaling.Llama3(unread.pop("factor"), unread.pop(_ORIGINAL), **bands), length
     if kind in ("deepseek_yarn", "deepseek_llama_scaling"):
         factor, original = unread.pop("factor"), unread.pop(_ORIGINAL)
-        return scaling.Yarn(factor, original, **_take(unread, *_DEEPSEEK_KEYS)), math.ceil(original * factor)
+        return scaling.Yarn(factor, original, **_take(unread, *_DEEPSEEK_KEYS)), original * factor
     if kind == "longrope":
         original, short, long = unread.pop(_ORIGINAL), unread.pop("short_factor"), unread.pop("long_factor")
         mscales = _take(unread, "short_mscale", "long_mscale")
         return scaling.LongRope(length / original, original, short, long, **mscales), length
     raise ValueError(
-        f"rope_type is {kind!r}, expected default, linear, dynamic, ntk, yarn, deepseek_yarn, "
+        f"rope_type is {shown(kind)}, expected default, linear, dynamic, ntk, yarn, deepseek_yarn, "
         "deepseek_llama_scaling, llama3, longrope or proportional"
     )
 

@@ -8,9 +8,11 @@ import torch
 from torch import Tensor
 
 from ... import axes
+from ...call import private
 from ...call.call import Call
 from ...torch_ops.router import run
 from .._shared import Sections, run_on_copies, table_call, unpack
+from .._tables import outside_modes
 
 
 def sections_of(layer: Any, positions: Tensor, layout: Any = None) -> Sections | None:
@@ -25,12 +27,21 @@ def sections_of(layer: Any, positions: Tensor, layout: Any = None) -> Sections |
 def table_of(layer: Any, query: Tensor) -> Tensor:
     """The layer's table, which follows query to its device as in vLLM."""
     table = layer.cos_sin_cache
-    if not isinstance(query, Tensor) or table.device == query.device:
+    if type(table) is type(query) and table.device == query.device:
         return table
-    if torch.compiler.is_compiling() or query.is_meta:
+    if not isinstance(query, Tensor) or not isinstance(table, Tensor):  # left for the checks to name
+        return table
+    if torch.compiler.is_compiling():
         return table.to(query.device)
-    with torch.inference_mode(False):  # A later training step saves the table for its backward.
-        layer.cos_sin_cache = table.to(query.device)
+    if private.is_faking():  # This operator is how a real tensor enters a fake mode.
+        return (torch.ops.aten.lift_fresh_copy(table) if type(table) is Tensor else table).to(query.device)
+    if getattr(layer, "_has_fake_table", False) and type(table) not in (Tensor, torch.nn.Parameter):
+        layer._build_table(table.dtype)
+        table = layer.cos_sin_cache
+    if query.is_meta:
+        return table.to(query.device)
+    if table.device != query.device:
+        layer.cos_sin_cache = outside_modes(lambda: table.to(query.device), query.device)
     return layer.cos_sin_cache
 
 

@@ -7,11 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...call import private
 from ...call.call import Call, Options
+from ...call.validate import shown
 from ...torch_ops.router import run
-from .._shared import check_rank, check_tensors, flat_call, pairing, same_dtype, split_qkv, unpack
+from .._shared import as_float, as_integer, check_rank, check_tensors, flat_call, pairing, same_dtype, split_qkv, unpack
 
-_FP8 = {"fp8": torch.float8_e4m3fn, "fp8_e4m3": torch.float8_e4m3fn, "fp8_e5m2": torch.float8_e5m2}
+# Each name's usual format, and its format on MI300.
+_E4M3, _E5M2 = (torch.float8_e4m3fn, torch.float8_e4m3fnuz), (torch.float8_e5m2, torch.float8_e5m2fnuz)
+_FP8 = {"fp8": _E4M3, "fp8_e4m3": _E4M3, "fp8_e5m2": _E5M2}
 
 
 def rotary_embedding(
@@ -103,7 +107,8 @@ def concat_and_cache_mla_rope_fused(
     Args:
         q_pe, k_pe, kv_c: `[tokens, heads, rotary_dim]`, `[tokens, rotary_dim]` and `[tokens, rank]`.
         slot_mapping: `[tokens]`. A negative slot skips the store. If it is shorter, the other tokens are untouched.
-        kv_cache: `[blocks, block_size, rank + rotary_dim]`. An FP8 one may have dtype uint8.
+        kv_cache: `[blocks, block_size, rank + rotary_dim]`. An FP8 one may have dtype uint8, and is then in the
+            format that vLLM uses on this machine: fnuz on MI300.
         kv_cache_dtype: "auto" copies. "fp8", "fp8_e4m3" and "fp8_e5m2" store `x / kv_cache_scale`, saturated.
     """
     tensors = (positions, q_pe, k_pe, kv_c, cos_sin_cache, slot_mapping, kv_cache, kv_cache_scale)
@@ -124,7 +129,8 @@ def _describe(
 ) -> Call:
     cos, sin = unpack(table)
     if rot_dim is not None and rot_dim != table.shape[1]:
-        raise ValueError(f"rot_dim is {rot_dim}, but cos_sin_cache has shape {list(table.shape)}")
+        raise ValueError(f"rot_dim is {shown(rot_dim)}, but cos_sin_cache has shape {list(table.shape)}")
+    start = as_integer("rope_dim_offset", start)
     options = Options(
         q_start=start,
         k_start=start,
@@ -152,7 +158,7 @@ def _describe_normed(
     check_tensors(q_weight=q_weight, k_weight=k_weight, position_ids=positions)
     q, k, _ = split_qkv(qkv, q_heads, k_heads, v_heads, head_dim)
     cos, sin = unpack(table)
-    options = Options(rotary_dim=table.shape[1], pairing=pairing(is_neox), eps=float(eps), inplace=True)
+    options = Options(rotary_dim=table.shape[1], pairing=pairing(is_neox), eps=as_float("eps", eps), inplace=True)
     return Call(options, q, k, cos, sin, positions, q_weight=q_weight, k_weight=k_weight)
 
 
@@ -178,6 +184,8 @@ def _describe_mla(
     if cache.shape[2] != rank + rotary_dim:
         raise ValueError(f"kv_cache has shape {list(cache.shape)}, expected {expected}")
     cache = _typed_cache(cache, cache_dtype).unsqueeze(2)
+    if scale is not None:
+        check_tensors(kv_cache_scale=scale)
     scale = scale if cache_dtype in _FP8 else None
     k, v = k.unsqueeze(1) if k.dim() == 2 else k, kv_c.unsqueeze(1)
     if slots.shape[0] < q.shape[0]:  # The others pad a CUDA graph's batch.
@@ -203,11 +211,18 @@ def _describe_mla(
 
 
 def _typed_cache(cache: Tensor, name: str) -> Tensor:
-    known = {"auto": cache.dtype, "float16": torch.float16, "bfloat16": torch.bfloat16, **_FP8}
-    if name not in known:
-        raise ValueError(f"kv_cache_dtype is {name!r}, expected one of {list(known)}")
+    known = {"auto": (cache.dtype,), "float16": (torch.float16,), "bfloat16": (torch.bfloat16,), **_FP8}
+    if not isinstance(name, str) or name not in known:
+        raise ValueError(f"kv_cache_dtype is {shown(name)}, expected one of {list(known)}")
     if name in _FP8 and cache.dtype == torch.uint8:
-        return cache.view(known[name])
-    if cache.dtype != known[name]:
+        return cache.view(_FP8[name][1 if _has_fnuz_card() else 0])
+    if cache.dtype not in known[name]:
         raise TypeError(f"kv_cache has dtype {cache.dtype}, but kv_cache_dtype is {name!r}")
     return cache
+
+
+@private.assume_constant_result
+def _has_fnuz_card() -> bool:
+    """Like vLLM, it asks the first card and not the cache, which may be a stand-in."""
+    is_rocm = torch.version.hip is not None and torch.cuda.is_available()
+    return is_rocm and "gfx94" in torch.cuda.get_device_properties(0).gcnArchName
