@@ -21,6 +21,7 @@ from ropekit.backends import SlowPathWarning, warn_slow
 from ropekit.call.call import Call, Options
 from ropekit.call.layout import layout_of
 from ropekit.call.operands import FP8
+from ropekit.plans import cache as plans
 from ropekit.torch_ops.router import run_call
 
 pytest.importorskip("numba")
@@ -107,6 +108,19 @@ def test_results_round_to_nearest_even_at_every_tie(dtype, pairs):
     q = torch.ones(len(cos), 1, 2 * pairs, dtype=dtype)
     actual = ropekit.rotate(q, None, cos, torch.zeros_like(cos))[0]
     assert_same_bits(actual[:, 0, :pairs], cos.to(dtype))
+
+
+@pytest.mark.parametrize("wide_vectors", [False, True])
+@pytest.mark.parametrize("pairing", ["half", "interleaved"])
+def test_a_lone_tie_or_nan_is_found_in_every_lane(monkeypatch, pairing, wide_vectors):
+    monkeypatch.setattr(jit, "has_wide_vectors", lambda: wide_vectors)
+    monkeypatch.setattr(cpu, "_compiled", cpu._compiled.__wrapped__)
+    q, sin = torch.ones(76, 1, 76, dtype=torch.bfloat16), torch.zeros(76, 76)  # whole vectors and a rest
+    for lone in (1 + 2.0**-8, 1 + 3 * 2.0**-8, torch.nan):
+        cos = torch.full((76, 76), 1.3).fill_diagonal_(lone)
+        with mock.patch.dict(plans._plans, clear=True):
+            actual = ropekit.rotate(q, None, cos, sin, pairing=pairing)[0]
+        assert torch.equal(bits(actual[:, 0]), bits(cos.bfloat16()).masked_fill(cos.isnan(), -1))
 
 
 @pytest.mark.parametrize("fp8", FP8)
@@ -357,6 +371,7 @@ def source_of(call):
 def test_arithmetic_uses_the_widest_vectors_and_is_not_fused(monkeypatch, processor, register, dtype):
     monkeypatch.setattr(jit, "target", lambda: ("x86_64-unknown-linux-gnu", processor, ""))
     monkeypatch.setattr(jit, "_machine", jit._new_machine)
+    monkeypatch.setattr(jit, "has_wide_vectors", lambda: register == "zmm")
     q, k, cos, sin, positions = usual(2, dtype)
     for pairing in ("half", "interleaved"):
         code = jit.assembly(source_of(Call(Options(pairing=pairing), q, k, cos, sin, positions)))

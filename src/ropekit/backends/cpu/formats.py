@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 
 import torch
@@ -75,6 +76,17 @@ def encode_split(x: Value, dtype: torch.dtype) -> Value:
     high, low = _blend(even >> 16, odd), _blend(even, odd << 16)
     round_up = low.call("usub.sat", (high & 1) ^ 1) >> 15  # An even result needs more than half.
     return (high + round_up).replace((high & 0x7FFF).test(">", 0x7F80), _BFLOAT16_NAN)
+
+
+def guess_split(results: list[Value]) -> tuple[list[Value], Value]:
+    """bfloat16's `encode_split` in half the instructions, and whether it may be wrong: at a tie, or for a NaN."""
+    raised = [(x.bits() + 0x8000).halves() for x in results]
+    # Both leave a zero in the low half of a word.
+    words = [half for halves in raised for half in halves]
+    words += [even.test("ordered", odd).cast("sext", "i32") for even, odd in map(Value.halves, results)]
+    lowest = functools.reduce(lambda a, b: a.call("umin", b), [word.view("i16") for word in words])
+    is_zero = lowest.test("==", 0).cast("sext", "i16").view("i8").test("<", 0)  # x86 gathers a bit from each byte
+    return [_blend(even >> 16, odd) for even, odd in raised], is_zero.any(range(0, is_zero.lanes, 4))
 
 
 def _blend(a: Value, b: Value) -> Value:

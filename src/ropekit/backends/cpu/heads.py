@@ -50,11 +50,13 @@ class Heads:
             size = operand.width * operand.dtype.itemsize
             if not operand.dense or not 0 < size <= MAX_PREFETCHED:
                 continue
-            # Across heads, all of this token's have been read before the walk starts.
-            later = head + (self.count if args.variant.across_heads else self.count.at_most(PREFETCH_DISTANCE // size))
-            wraps = later.test(">=", self.count)
-            row = self.row(part, later.replace(wraps, later - self.count))
-            first = row.address(self.f.integer(0).replace(wraps, args.get(f"{operand.name}.token_strides", -1)))
+            with self.f.prologue():
+                # Across heads, all of this token's have been read before the walk starts.
+                lead = self.count if args.variant.across_heads else self.count.at_most(PREFETCH_DISTANCE // size)
+                last, stride = self.count - lead, args.get(f"{operand.name}.strides", 0)
+                in_this_token = lead * stride
+                in_the_next = args.get(f"{operand.name}.token_strides", -1) - last * stride
+            first = self.row(part, head).address(in_this_token.replace(head.test(">=", last), in_the_next))
             for offset in range(0, size, CACHE_LINE):
                 first.at(offset, "i8").prefetch()
 

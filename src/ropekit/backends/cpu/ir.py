@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "half": 16, "float": 32, "double": 64}
-_FLOAT_TESTS = {"<": "olt", ">": "ogt", "!=": "une"}
+_FLOAT_TESTS = {"<": "olt", ">": "ogt", "!=": "une", "ordered": "ord"}
 _INTEGER_TESTS = {"<": "slt", ">": "sgt", ">=": "sge", "==": "eq", "!=": "ne"}
 # Without the widths, LLVM splits 512-bit vectors in two on Intel's processors.
 _ATTRIBUTES = 'nounwind "min-legal-vector-width"="512" "prefer-vector-width"="512" "probe-stack"="inline-asm"'
@@ -91,9 +91,11 @@ class Value:
         """A NaN stays one."""
         return self.replace(self.test(">", limit), limit)
 
-    def any(self) -> Value:
+    def any(self, among: Iterable[int] | None = None) -> Value:
+        """Whether any of these lanes, by default all, is true."""
         whole = f"i{self.lanes}"
-        return self.f.value(whole, 1, f"bitcast {self} to {whole}").test("!=", 0)
+        bits = self.f.value(whole, 1, f"bitcast {self} to {whole}")
+        return (bits if among is None else bits & sum([1 << lane for lane in among])).test("!=", 0)
 
     def cast(self, instruction: str, kind: str) -> Value:
         if kind == self.kind:
@@ -202,9 +204,9 @@ class Function:
             return self.value("ptr", 1, f"alloca [{count} x {kind}], align 64")
 
     @contextlib.contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
-        label = f"if{next(self._numbers)}"
-        self.write(f"br {condition}, label %{label}, label %{label}.end\n{label}:")
+    def when(self, condition: Value, rare: bool = False) -> Iterator[None]:
+        label, odds = f"if{next(self._numbers)}", ', !prof !{!"branch_weights", i32 1, i32 2000}' * rare
+        self.write(f"br {condition}, label %{label}, label %{label}.end{odds}\n{label}:")
         yield
         self.write(f"br label %{label}.end\n{label}.end:")
 

@@ -47,6 +47,10 @@ def converts_float16() -> bool:
     return triple.startswith(("aarch64", "arm64")) or "+f16c" in features
 
 
+def has_wide_vectors() -> bool:
+    return "+avx512bw" in target()[2]
+
+
 def load(source: str) -> Kernel:
     """The source's `launch`. Calling it releases the GIL."""
     # Named by all that decides the code, so an entry is never stale and one folder can serve different machines.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from ...call.operands import OPERANDS, Form
-from . import formats, ir
+from . import formats, ir, norm
 from .backward import backward
 from .forward import forward
 from .ir import Function, Value
@@ -61,6 +61,7 @@ def _shares(args: Arguments) -> Value:
 def _work(variant: Variant) -> Function:
     f = Function("internal void @work(i64 %begin, i64 %end, ptr %arguments)")
     args = Arguments(variant, Value(f, "ptr", 1, "%arguments"))
+    norm.decode_shared(args)
     for share in f.range(Value(f, "i64", 1, "%begin"), Value(f, "i64", 1, "%end")):
         if "q_grad" not in args and "k_grad" not in args:
             forward(Token(args, share))

@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterator
 
 import torch
 
+from ...call.operands import OPERANDS, PARTS
 from .heads import Heads
 from .ir import Value
-from .rows import Mapped, Row, Source, Sum
+from .rows import SUM_LANES, Add, Decoded, Mapped, Row, Source, lane_sums, total_of
+from .variant import Arguments, Token
 
-TOGETHER = 8  # One head alone would wait for its own sum, root and division.
-MAX_KEPT = 4096  # values of a group, since they may be kept on the stack
+TOGETHER = 16  # One head alone would wait for its own sum, root and division.
+GROUP_BYTES = 4096  # of its input, which is read again, and may be kept on the stack
+MAX_DECODED = 1024  # values of a weight or bias that are kept on the stack
 
 ByHead = Callable[[Value], Source]
 
@@ -49,7 +52,11 @@ class Group:
         def centred(head: Value) -> Source:
             return Mapped.minus(x(head), centre(head)) if centre else x(head)
 
-        squares = self._means(lambda head: Mapped.of(args.kind, lambda values: values * values, centred(head)), split)
+        # Short of underflow, the square of a 16-bit value is exact, so fusing it with the addition changes nothing.
+        is_exact = self._heads.dtype.itemsize == 2 and not centre and not args.variant.after_rotation
+        squares = self._means(
+            centred, split, lambda total, x: x.call("fmuladd", x, total) if is_exact else total + x * x
+        )
         scale = self._by_head(squares.like(1) / (squares + args.number("eps", args.kind)).call("sqrt"))
         return lambda head: Mapped.times(centred(head), scale(head)), scale
 
@@ -57,18 +64,20 @@ class Group:
         """Over what one statistic covers. `split` is the order in which bfloat16 reads fastest."""
         return self._by_head(self._means(x, split))
 
-    def _means(self, x: ByHead, split: bool) -> Value:
+    def _means(self, x: ByHead, split: bool, add: Add = Value.__add__) -> Value:
         args, f, width = self._args, self._args.f, self._heads.width
-        if self._size is None:
-            total = Sum(f, args.arithmetic)
-            for head in f.range(self._first, self._stop):
-                total.add(Sum.of(f, args.arithmetic, x(head), width, split).lanes())
-            return total.total() / (self._heads.count * width).to(args.kind)
-        totals = Row.scratch(f, args.arithmetic, TOGETHER)
-        totals.store(0, f.constant(1, args.kind, TOGETHER))
+        lanes = SUM_LANES if self._size is None else TOGETHER
+        totals = Row.scratch(f, args.arithmetic, lanes)
+        totals.store(0, f.constant(0 if self._size is None else 1, args.kind, lanes))
         for head in f.range(self._first, self._stop):
-            totals.store(head - self._first, Sum.of(f, args.arithmetic, x(head), width, split).total())
-        return totals.load(0, TOGETHER) / width
+            sums = lane_sums(f, args.arithmetic, x(head), width, split, add)
+            if self._size is None:
+                totals.store(0, totals.load(0, lanes) + sums)
+            else:
+                totals.store(head - self._first, total_of(sums))
+        if self._size is None:
+            return total_of(totals.load(0, lanes)) / (self._heads.count * width).to(args.kind)
+        return totals.load(0, lanes) / width
 
     def _by_head(self, statistics: Value) -> Callable[[Value], Value]:
         if self._size is None:
@@ -82,17 +91,35 @@ def groups(heads: Heads) -> Iterator[Group]:
     if heads.args.variant.across_heads:
         yield Group(heads, heads.f.integer(0), heads.count, None)
         return
-    size = max(1, min(TOGETHER, MAX_KEPT // heads.width))
+    size = max(1, min(TOGETHER, GROUP_BYTES // (heads.width * heads.dtype.itemsize)))
     for first in heads.f.range(0, heads.count, size):
         yield Group(heads, first, (first + size).at_most(heads.count), size)
 
 
+def decode_shared(args: Arguments) -> None:
+    """Once for all of a thread's tokens."""
+    for name, operand in args.operands.items():
+        if operand.shared and operand.width <= MAX_DECODED:
+            values = _factors(args, name, Token(args, args.f.integer(0)).row(name))
+            args.decoded[name] = Decoded.of(args.f, args.arithmetic, values, operand.width)
+
+
 def weighted(heads: Heads, head: Value, x: Source) -> Source:
-    if "weight" not in heads:
-        return x
-    offset = heads.args.number("weight_offset", heads.args.kind)
-    return Mapped.of(heads.args.kind, lambda values, weight: values * (weight + offset), x, heads.row("weight", head))
+    return _combined(heads, head, x, "weight", Value.__mul__)
 
 
 def biased(heads: Heads, head: Value, x: Source) -> Source:
-    return Mapped.of(heads.args.kind, Value.__add__, x, heads.row("bias", head)) if "bias" in heads else x
+    return _combined(heads, head, x, "bias", Value.__add__)
+
+
+def _combined(heads: Heads, head: Value, x: Source, part: str, operation: Callable[..., Value]) -> Source:
+    if part not in heads:
+        return x
+    args, name = heads.args, PARTS[heads.side][part]
+    return Mapped.of(args.kind, operation, x, args.decoded.get(name) or _factors(args, name, heads.row(part, head)))
+
+
+def _factors(args: Arguments, name: str, row: Row) -> Source:
+    if OPERANDS[name].part == "bias":
+        return row
+    return Mapped.of(args.kind, lambda weight: weight + args.number("weight_offset", args.kind), row)

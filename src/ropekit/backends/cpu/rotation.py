@@ -6,13 +6,11 @@ from collections.abc import Iterator
 
 import torch
 
-from . import angles, formats
+from . import angles, formats, jit
 from .heads import Heads
 from .ir import Value
-from .rows import LANES, Pairs, Row, Source, copy
+from .rows import LANES, MAX_UNROLLED, Pairs, Row, Source, copy
 from .variant import Token
-
-MAX_UNROLLED = 64  # pairs. bfloat16 is bound by its instructions, so even a loop's own count.
 
 
 class Rotation:
@@ -23,6 +21,9 @@ class Rotation:
         self._source_pairing, self._result_pairing = ends[::-1] if transpose else ends
         # Where bfloat16 need not be split into even and odd elements, doing so still saves every shuffle.
         self._splits = args.dtype == torch.bfloat16 and "interleaved" not in ends
+        # Products of two short values often lie halfway between two results.
+        short_tables = "cos" in args and args.operands["cos"].dtype.itemsize == 2
+        self._ties_are_rare = not variant.stepwise and ("eps" in args or not short_tables)
         self._shared: list[Row] = []  # by all heads
         for start, lanes, split in () if variant.angles_by_head else self._blocks():
             values = self._coefficients(args.f.integer(0), start, lanes, split)
@@ -50,19 +51,20 @@ class Rotation:
         def step(x: Value) -> Value:
             return formats.rounded(x, args.dtype) if args.variant.stepwise else x
 
-        for start, lanes, split in self._blocks(unroll=self._splits and args.variant.pairs <= MAX_UNROLLED):
+        for start, lanes, split in self._blocks(unroll=self._splits and 2 * args.variant.pairs <= MAX_UNROLLED):
             x1, x2 = (x.to(args.kind) for x in source.load(start, lanes, split))
             values = [row.load(start, lanes) for row in self._shared] or self._coefficients(head, start, lanes, split)
             (cos1, sin1), (cos2, sin2) = values[:2], values[-2:]
             y1, y2 = step(x1 * cos1) - step(x2 * sin1), step(x2 * cos2) + step(x1 * sin2)
             if result.first.dtype != args.dtype:
                 y1, y2 = step(y1), step(y2)
-            result.store(start, y1, y2, split)
+            result.store(start, y1, y2, split, self._ties_are_rare)
 
     def _coefficients(self, head: Value, start: Value, lanes: int, split: bool) -> list[Value]:
         values = angles.coefficients(self._token, head, start, lanes, self._transpose)
         return [formats.evens_then_odds(value) for value in values] if split else values
 
     def _blocks(self, unroll: bool = False) -> Iterator[tuple[Value, int, bool]]:
-        for start, lanes in self._args.f.blocks(self._args.variant.pairs, LANES * (1 + self._splits), unroll):
+        whole = 2 * LANES if self._splits and jit.has_wide_vectors() else LANES  # one register of bfloat16
+        for start, lanes in self._args.f.blocks(self._args.variant.pairs, whole, unroll):
             yield start, lanes, self._splits and lanes % 2 == 0

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -12,6 +13,10 @@ from .ir import Function, Value
 
 # Fixed, so that sums add in the same order everywhere. LLVM divides a vector among the registers that there are.
 LANES = 16
+SUM_LANES = 32
+MAX_UNROLLED = 256  # values. bfloat16 is bound by its instructions, so even a loop's own count.
+
+Add = Callable[[Value, Value], Value]  # a running sum and more values give the next sum
 
 
 class Row(NamedTuple):
@@ -85,7 +90,36 @@ class Mapped(NamedTuple):
         return self.function(*[source.load(start, lanes, split).to(self.kind) for source in self.sources])
 
 
-Source = Row | Mapped
+class Decoded(NamedTuple):
+    """A row that is read many times, kept as floats both in order and split."""
+
+    whole: Row
+    evens: Row
+    odds: Row
+
+    @classmethod
+    def of(cls, f: Function, dtype: torch.dtype, x: Source, width: int) -> Decoded:
+        whole, evens, odds = [Row.scratch(f, dtype, count) for count in (width, (width + 1) // 2, width // 2 + 1)]
+        copy(x, whole, width)
+        for start, lanes in f.blocks(width - width % 2, LANES):
+            for row, half in zip((evens, odds), whole.load(start, lanes, split=True).halves(), strict=True):
+                row.store(start >> 1, half)
+        if width % 2:
+            evens.store(width // 2, whole.load(width - 1))
+        return cls(whole, evens, odds)
+
+    def after(self, count: int) -> Decoded:
+        evens, odds = (self.odds, self.evens.after(1)) if count % 2 else (self.evens, self.odds)
+        return Decoded(self.whole.after(count), evens.after(count // 2), odds.after(count // 2))
+
+    def load(self, start: Value, lanes: int, split: bool = False) -> Value:
+        """With `split`, the start must be even."""
+        if not split:
+            return self.whole.load(start, lanes)
+        return self.evens.load(start >> 1, lanes // 2).join(self.odds.load(start >> 1, lanes // 2))
+
+
+Source = Row | Mapped | Decoded
 
 
 def copy(source: Source, result: Row, count: int) -> None:
@@ -112,39 +146,48 @@ class Pairs(NamedTuple):
             return self.first.load(start * 2, 2 * lanes, split=True).halves()
         return self.first.load(start, lanes, split), self.second.load(start, lanes, split)
 
-    def store(self, start: Value, first: Value, second: Value, split: bool = False) -> None:
+    def store(self, start: Value, first: Value, second: Value, split: bool, ties_are_rare: bool) -> None:
         if self.second is None:
-            self.first.store(start * 2, first.join(second), split=True)
+            store_split([(self.first, start * 2, first.join(second))], ties_are_rare)
+        elif split:
+            store_split([(self.first, start, first), (self.second, start, second)], ties_are_rare)
         else:
-            self.first.store(start, first, split)
-            self.second.store(start, second, split)
+            self.first.store(start, first)
+            self.second.store(start, second)
 
 
-class Sum:
-    """A running sum of vectors' lanes, in a fixed order."""
+def store_split(results: list[tuple[Row, Value, Value]], ties_are_rare: bool) -> None:
+    """Each is a row, a start, and a result of arithmetic with its even elements first."""
+    row, _, x = results[0]
+    exactly: contextlib.AbstractContextManager[None] = contextlib.nullcontext()
+    if ties_are_rare and row.dtype == torch.bfloat16 and row.dense and x.kind == "float":
+        guesses, in_doubt = formats.guess_split([x for _, _, x in results])
+        for (row, start, _), bits in zip(results, guesses, strict=True):
+            row.store_bits(start, bits)
+        exactly = row.f.when(in_doubt, rare=True)
+    with exactly:
+        for row, start, x in results:
+            row.store(start, x, split=True)
 
-    LANES = 2 * LANES
 
-    def __init__(self, f: Function, dtype: torch.dtype) -> None:
-        self._partial = Row.scratch(f, dtype, self.LANES)
-        self._partial.store(0, f.constant(0, formats.float_kind(dtype), self.LANES))
+def lane_sums(f: Function, dtype: torch.dtype, x: Source, width: int, split: bool, add: Add) -> Value:
+    """Element i goes to lane i % SUM_LANES, or with `split` to the lane of its place in that order."""
+    total, unroll = f.constant(0, formats.float_kind(dtype), SUM_LANES), width <= MAX_UNROLLED
+    carried = Row.scratch(f, dtype, SUM_LANES)  # around a loop
+    if not unroll:
+        carried.store(0, total)
+    for start, lanes in f.blocks(width, SUM_LANES, unroll):
+        values = x.load(start, lanes, split and lanes % 2 == 0).to(total.kind)
+        if lanes < SUM_LANES:
+            values = values.pick([min(lane, lanes) for lane in range(SUM_LANES)], values.like(0))
+        total = add(total if unroll else carried.load(0, SUM_LANES), values)
+        if not unroll:
+            carried.store(0, total)
+    return total
 
-    @classmethod
-    def of(cls, f: Function, dtype: torch.dtype, x: Source, width: int, split: bool) -> Sum:
-        total = cls(f, dtype)
-        for start, lanes in f.blocks(width, cls.LANES):
-            total.add(x.load(start, lanes, split and lanes % 2 == 0).to(formats.float_kind(dtype)))
-        return total
 
-    def add(self, x: Value) -> None:
-        self._partial.store(0, self._partial.load(0, x.lanes) + x)
-
-    def lanes(self) -> Value:
-        return self._partial.load(0, self.LANES)
-
-    def total(self) -> Value:
-        x = self.lanes()
-        while x.lanes > 1:
-            low, high = x.halves()
-            x = low + high
-        return x
+def total_of(x: Value) -> Value:
+    while x.lanes > 1:
+        low, high = x.halves()
+        x = low + high
+    return x

@@ -16,7 +16,7 @@ from ...call.layout import Growing, Layout, View
 from ...call.operands import FP8, OPERANDS, Form
 from . import formats
 from .ir import Value
-from .rows import Row
+from .rows import Decoded, Row
 
 _SCALARS = (Form.POSITIONS, Form.INDEX, Form.SCALE)  # read an element at a time
 
@@ -28,6 +28,7 @@ class Access(NamedTuple):
     dtype: torch.dtype
     width: int  # of its last axis; 0 for those read an element at a time
     dense: bool  # along that axis
+    shared: bool = False  # a weight or bias that is the same for all heads
 
 
 class Variant(NamedTuple):
@@ -109,7 +110,8 @@ def _packer(layout: Layout, integers: list[int | Growing], floats: list[float]) 
 def _access(name: str, view: View) -> Access:
     if OPERANDS[name].form in _SCALARS:
         return Access(name, view.dtype, 0, False)
-    return Access(name, view.dtype, view.shape[-1], view.strides[-1] == 1 or view.shape[-1] == 1)
+    shared = OPERANDS[name].form is Form.WEIGHT and view.strides[0] == 0
+    return Access(name, view.dtype, view.shape[-1], view.strides[-1] == 1 or view.shape[-1] == 1, shared)
 
 
 class Arguments:
@@ -127,6 +129,7 @@ class Arguments:
         self._pointer = pointer
         self._offsets = dict(zip(self.sizes, itertools.accumulate(self.sizes.values(), initial=0), strict=False))
         self._loaded: dict[tuple[str, int], Value] = {}
+        self.decoded: dict[str, Decoded] = {}  # by operand
         self._scratch: dict[tuple[str, int], Row] = {}
 
     def __contains__(self, name: str) -> bool:
