@@ -79,7 +79,8 @@ class Problem:
             self.weights[i].split(self.sizes),
             (None,) * 3 if self.bias is None else self.bias.split(self.sizes),
         )
-        with mock.patch.object(projection, "MAX_TOKENS", projection.MAX_TOKENS if most_tokens is None else most_tokens):
+        rule = projection.most_tokens if most_tokens is None else lambda *_: most_tokens
+        with mock.patch.object(projection, "most_tokens", rule):
             return projection.project(
                 self.hidden, weights, biases, self.model.head_dim, describe, (self.model.norm,), self.rotation
             )

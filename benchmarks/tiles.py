@@ -26,7 +26,10 @@ from ropekit.plans import cache
 
 SIZES = [(4, 16, 1), (8, 16, 1), (4, 32, 1), (4, 32, 2), (4, 32, 4), (8, 32, 1), (4, 64, 2), (4, 64, 4)]
 TILES = [Tile(*size, positions_first) for size in SIZES for positions_first in (False, True)]
-MATMULS = [Matmul(16, *each) for each in itertools.product((64, 128), (3, 5), (1, 2, 4), (0, 1024))]
+MATMULS = [
+    Tile(4, 16, by_head=True, stages=stages, matmul=Matmul(16, depth, shares))
+    for depth, stages, shares in itertools.product((64, 128), (3, 4, 5), (1, 2, 4))
+]
 
 
 class Sweep(NamedTuple):
@@ -121,6 +124,5 @@ def _alone(name: str, job: Job, verb: str) -> Sweep:
 
 if __name__ == "__main__":
     sweeps = [_alone(*named, verb) for named in (jobs.SERVING | jobs.FITTED).items() for verb in ("Rope", "rotate")]
-    matmuls = [Tile(4, 16, by_head=True, matmul=matmul) for matmul in MATMULS]
-    sweeps += [Sweep("projection", name, model, (1, 16), matmuls) for name, model in projection.TUNED.items()]
+    sweeps += [Sweep("projection", name, model, (1, 16), MATMULS) for name, model in projection.TUNED.items()]
     run(sweeps, harness.parser(__doc__).parse_args())

@@ -82,7 +82,8 @@ def in_one_launch(given):
 
 @pytest.mark.parametrize("case", CASES)
 def test_one_launch_gives_the_right_values(case):
-    for tokens in [(1,), (2, 3), (19,)] + [(16,), (projection.MAX_TOKENS,)] * (DEVICE == "cuda"):
+    most = projection.most_tokens(projection.MIN_CORES, 6, CASES[case].get("head_dim", 64))
+    for tokens in [(1,), (2, 3), (19,)] + [(16,), (3, 11), (most,)] * (DEVICE == "cuda"):
         given = arguments(tokens, **CASES[case])
         assert_right(in_one_launch(given), given)
 
@@ -90,7 +91,7 @@ def test_one_launch_gives_the_right_values(case):
 @pytest.mark.parametrize("why", ["float32", "many tokens", "across heads", "gradient", "the CPU kernel"])
 def test_where_it_would_not_win_pytorchs_matmuls_run_without_a_warning(why, recwarn):
     changes = {"float32": {"dtype": torch.float32}, "across heads": {"options": {"eps": 1e-6, "across_heads": True}}}
-    given = arguments((projection.MAX_TOKENS + 1,) if why == "many tokens" else (2,), **changes.get(why, {}))
+    given = arguments((3000,) if why == "many tokens" else (2,), **changes.get(why, {}))
     given[1][1].requires_grad_(why == "gradient")
     if why == "the CPU kernel" and DEVICE == "cuda":
         pytest.skip("needs CPU tensors")
@@ -127,13 +128,20 @@ def test_it_writes_a_cache_and_fp8_queries_as_the_rotation_kernel_does(fp8):
 def test_it_compiles_into_one_graph():
     given = arguments((1, 2), options={"eps": 1e-6})
     torch.compiler.reset()
-    assert_same(torch.compile(projection.project, fullgraph=True)(*given), in_one_launch(given))
+    graphs = []
+
+    def backend(graph, inputs):
+        graphs.append(graph.code)
+        return torch._inductor.compile(graph, inputs)
+
+    assert_same(torch.compile(projection.project, fullgraph=True, backend=backend)(*given), in_one_launch(given))
+    assert len(graphs) == 1 and "linear" not in graphs[0]
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("shares", [1, 2, 4])
 def test_streams_and_graphs_give_the_same_bits_every_time(shares, monkeypatch):
-    tile = tiles.Tile(4, 16, by_head=True, matmul=tiles.Matmul(16, 64, 3, shares, 256))
+    tile = tiles.Tile(4, 16, by_head=True, stages=3, matmul=tiles.Matmul(16, 64, shares))
     monkeypatch.setattr(tiles, "tiles_for", lambda _: [(math.inf, tile)])
     monkeypatch.setattr(cache, "_plans", {})
     jobs = [arguments((tokens,), **CASES["norm"]) for tokens in (1, 5, 16, 40)]

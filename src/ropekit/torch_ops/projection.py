@@ -16,7 +16,8 @@ from ..call.operands import PARTS
 from ..plans import choice
 from .router import run
 
-MAX_TOKENS = 64  # Past this, cuBLAS is faster.
+MAX_TOKENS_IF_PACKED = 32
+MIN_CORES = 110  # The tiles are cut for a whole H100 or H200.
 MAX_HEAD_DIM = 256
 
 _declined: set[tuple[Any, ...]] = set()
@@ -58,14 +59,22 @@ def project(
 
 
 def kernel_wins(
-    x: Tensor, weights: tuple[Tensor, ...], biases: tuple[Any, ...], head_dim: int, others: tuple[Any, ...]
+    x: Tensor,
+    weights: tuple[Tensor, ...],
+    biases: tuple[Any, ...],
+    head_dim: int,
+    others: tuple[Any, ...],
+    packed: bool = False,
 ) -> bool:
+    """Whether one launch beats the rotation kernel after three matmuls, or after one if the weights are `packed`."""
     dtype = x.dtype
     if dtype not in (torch.bfloat16, torch.float16) or head_dim > MAX_HEAD_DIM or torch.compiler.is_exporting():
         return False
-    if not (_is_hopper_or_later(x.get_device()) if x.is_cuda else _is_interpreted()):
-        return False
-    if not 0 < x.numel() <= MAX_TOKENS * x.shape[-1] or x.stride(-1) != 1 or torch.jit.is_tracing():
+    cores = _cores(x.get_device()) if x.is_cuda else MIN_CORES * _is_interpreted()
+    most = most_tokens(cores, sum([weight.shape[0] for weight in weights]) // head_dim, head_dim)
+    if packed:
+        most = min(most, MAX_TOKENS_IF_PACKED)
+    if not 0 < x.numel() <= most * x.shape[-1] or x.stride(-1) != 1 or torch.jit.is_tracing():
         return False
     if torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) != dtype:
         return False
@@ -78,14 +87,21 @@ def kernel_wins(
     return not any([isinstance(tensor, Tensor) and tensor.requires_grad for tensor in learning])
 
 
+def most_tokens(cores: int, heads: int, head_dim: int) -> int:
+    """As many as one wave of blocks takes, each with one head. Past that, cuBLAS is faster."""
+    return cores // max(heads, 1) * (128 if head_dim <= 128 else 64)
+
+
 @private.assume_constant_result
-def _is_hopper_or_later(device: int) -> bool:
-    return _capability(device) >= 9
+def _cores(device: int) -> int:
+    return _hopper_cores(device)
 
 
 @functools.cache
-def _capability(device: int) -> int:
-    return 0 if torch.version.hip else torch.cuda.get_device_capability(device)[0]
+def _hopper_cores(device: int) -> int:
+    card = torch.cuda.get_device_properties(device)
+    fits = not torch.version.hip and card.major == 9 and card.multi_processor_count >= MIN_CORES
+    return card.multi_processor_count if fits else 0
 
 
 @private.assume_constant_result

@@ -24,7 +24,13 @@ def rows_of(group: tl.tensor, block: tl.tensor, tokens: Tokens, H: tl.constexpr,
         token, head = row % S.group, row // S.group
     else:
         token, head = row // H.step, row % H.step
-    token = group.to(tl.int64) * S.group + token.to(tl.int64)
+    index, live = locate(group.to(tl.int64) * S.group + token.to(tl.int64), tokens, S)
+    return index, head.to(tl.int64), live
+
+
+@triton.jit
+def locate(token: tl.tensor, tokens: Tokens, S: tl.constexpr) -> tl.tuple:
+    """From tokens' numbers: their indices on every token axis, and whether they exist."""
     live = token < tokens.total
     index: tl.tuple = ()
     for axis in tl.static_range(len(tokens.inner_sizes) - 1, -1, -1):
@@ -35,7 +41,7 @@ def rows_of(group: tl.tensor, block: tl.tensor, tokens: Tokens, H: tl.constexpr,
             outer = token // size
         index = (token - outer * size,) + index
         token = outer
-    return (token,) + index, head.to(tl.int64), live
+    return (token,) + index, live
 
 
 @triton.jit
@@ -100,10 +106,18 @@ def columns(WIDTH: tl.constexpr, VECTOR: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def load_span(
-    row: tl.tensor, stride: tl.tensor, live: tl.tensor, START: tl.constexpr, WIDTH: tl.constexpr, VECTOR: tl.constexpr
+    row: tl.tensor,
+    stride: tl.tensor,
+    live: tl.tensor,
+    START: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VECTOR: tl.constexpr,
+    KEEP: tl.constexpr = False,
 ) -> tl.tensor:
     column, exists = columns(WIDTH, VECTOR)
-    return tl.load(row + START * stride + column * stride, live & exists, other=0)
+    return tl.load(
+        row + START * stride + column * stride, live & exists, other=0, eviction_policy="evict_last" if KEEP else ""
+    )
 
 
 @triton.jit

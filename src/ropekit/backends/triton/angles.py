@@ -50,7 +50,8 @@ def load_positions(angles: Angles, index: tl.tuple, live: tl.tensor, S: tl.const
     AXES: tl.constexpr = S.n_axes
     positions: tl.tuple = ()
     for axis in tl.static_range(AXES):
-        position = tl.load(at_token(angles.positions, index) + axis * angles.positions.strides[0], live, other=0)
+        where = at_token(angles.positions, index) + axis * angles.positions.strides[0]
+        position = tl.load(where, live, other=0, eviction_policy="evict_last" if S.keeps_table else "")
         if angles.offsets is not None:
             position = position.to(tl.int64) + tl.load(at_token(angles.offsets, index), live, other=0)
         positions = positions + (position,)
@@ -106,7 +107,7 @@ def _table_row(row: tl.tensor, stride: tl.tensor, live: tl.tensor, PHASE: tl.con
         first = load_pairs(tl.multiple_of(row - PHASE, [16, 16]), 1, live, 0, True, S)[PHASE]
         second = first
     elif not S.table_per_element:
-        first = load_span(row, stride, live, 0, S.pairs, S.pair_vector)
+        first = load_span(row, stride, live, 0, S.pairs, S.pair_vector, S.keeps_table)
         second = first
     else:
         first, second = load_pairs(row, stride, live, 0, S.table_adjacent, S)

@@ -6,7 +6,7 @@ import triton.language as tl
 from .access import at_head, heads_that_exist, load_heads, rows_of, store_heads
 from .angles import coefficients, load_constants, load_positions
 from .casts import widen
-from .ordering import let_next_start, prefetch_heads, wait_for_inputs
+from .ordering import let_next_start, wait_for_inputs
 from .spec import Angles, SideArguments, Strided, Tokens
 from .steps import add, load_parameters, mean_of, multiply, rotate, standardise, statistics, weighted
 
@@ -36,68 +36,91 @@ def _norm_backward(
     H: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    """All of a row's turns share one statistic: there are several only across heads."""
-    DTYPE: tl.constexpr = side.x.pointer.dtype.element_ty
+    """With more than one stage, Triton copies the next tokens to shared memory while it works on these."""
     REPEAT: tl.constexpr = H.repeat
     index, head, live = rows_of(chunk, block, tokens, H, S)
     constants = load_constants(angles, index, live, S)
     wait_for_inputs((), tokens, S)
     let_next_start("loaded", S)
-    if not S.late_parameters:
-        parameters = load_parameters(side, head, H, S)
+    parameters = load_parameters(side, head, H, S)
     nothing = load_heads(at_head(side.x, index, head), side.x.strides[1], live & False, S.reads_adjacent, H, S)
     sums: tl.tuple = ()
     for _ in tl.static_range(REPEAT):
         sums = sums + ([tl.zeros_like(widen(shaped, S)) for shaped in nothing],)
     bias_sums = sums
 
-    group = chunk.to(tl.int64)
-    while group * S.group < tokens.total:
-        index, head, live = rows_of(group, block, tokens, H, S)
-        lives = heads_that_exist(head, live, H)
-        inputs = _load_turns(side.x, index, head, lives, S.reads_adjacent, H, S)
-        grads = _load_turns(side.grad, index, head, lives, S.writes_adjacent, H, S)
-        angle = coefficients(angles, constants, load_positions(angles, index, live, S), index, head, lives, DTYPE, H, S)
-        group += tokens.chunks
-        if S.prefetches:
-            prefetch_heads((side.x, side.grad), group, block, tokens, H, S)
-        if S.after_rotation:
-            inputs = _rotate_turns(inputs, angle, S.transpose, DTYPE, S)
-        else:
-            grads = _rotate_turns(grads, angle, not S.transpose, DTYPE, S)
-
-        mean, scale = statistics(inputs, lives, H, S)
-        scale = tl.where(live, scale, 0)
-        units = [standardise(parts, mean, scale, S) for parts in inputs]
-        if S.late_parameters:
-            parameters = load_parameters(side, head, H, S)
-        empty: tl.tuple = ()
-        new_sums, new_bias_sums, unit_grads, products = empty, empty, empty, empty
-        for turn in tl.static_range(REPEAT):
-            new_sums = new_sums + (_add_products(sums[turn], grads[turn], units[turn]),)
-            new_bias_sums = new_bias_sums + (add(bias_sums[turn], grads[turn]),)
-            unit_grads = unit_grads + (weighted(grads[turn], parameters[turn], S),)
-            products = products + (multiply(unit_grads[turn], units[turn], S),)
-        if side.sums is not None:
-            sums = new_sums
-        if side.bias_sums is not None:
-            bias_sums = new_bias_sums
-
-        along = -mean_of(products, H, S)
-        if S.subtract_mean:
-            mean_grad = mean_of(unit_grads, H, S)
-        for turn in tl.static_range(REPEAT):
-            dx = _add_products(unit_grads[turn], units[turn], (along, along, along, along))
-            dx = [(part - mean_grad if S.subtract_mean else part) * scale for part in dx]
-            if S.after_rotation:
-                dx = rotate(dx, angle[turn], not S.transpose, DTYPE, S)
-            row = at_head(side.out, index, head + turn * H.step)
-            store_heads(row, side.out.strides[1], lives[turn], dx, S.reads_adjacent, H, S)
+    first = chunk.to(tl.int64)
+    if S.interpreted:  # Some releases of the interpreter take no tensor as a bound.
+        while first * S.group < tokens.total:
+            sums, bias_sums = _step(side, angles, tokens, first, block, constants, parameters, sums, bias_sums, H, S)
+            first += tokens.chunks
+    else:
+        STAGES: tl.constexpr = S.stages
+        for group in tl.range(first, tl.cdiv(tokens.total, S.group), tokens.chunks, num_stages=STAGES):
+            sums, bias_sums = _step(side, angles, tokens, group, block, constants, parameters, sums, bias_sums, H, S)
 
     if side.sums is not None:
         _store_sums(side.sums, sums, chunk, block, H, S)
     if side.bias_sums is not None:
         _store_sums(side.bias_sums, bias_sums, chunk, block, H, S)
+
+
+@triton.jit
+def _step(
+    side: SideArguments,
+    angles: Angles,
+    tokens: Tokens,
+    group: tl.tensor,
+    block: tl.tensor,
+    constants: tl.tuple,
+    parameters: tl.tuple,
+    sums: tl.tuple,
+    bias_sums: tl.tuple,
+    H: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tuple:
+    """Writes the gradients of one group of tokens, and adds to the parameters'.
+
+    All of a row's turns share one statistic: there are several only across heads.
+    """
+    DTYPE: tl.constexpr = side.x.pointer.dtype.element_ty
+    REPEAT: tl.constexpr = H.repeat
+    index, head, live = rows_of(group, block, tokens, H, S)
+    lives = heads_that_exist(head, live, H)
+    inputs = _load_turns(side.x, index, head, lives, S.reads_adjacent, H, S)
+    grads = _load_turns(side.grad, index, head, lives, S.writes_adjacent, H, S)
+    angle = coefficients(angles, constants, load_positions(angles, index, live, S), index, head, lives, DTYPE, H, S)
+    if S.after_rotation:
+        inputs = _rotate_turns(inputs, angle, S.transpose, DTYPE, S)
+    else:
+        grads = _rotate_turns(grads, angle, not S.transpose, DTYPE, S)
+
+    mean, scale = statistics(inputs, lives, H, S)
+    scale = tl.where(live, scale, 0)
+    units = [standardise(parts, mean, scale, S) for parts in inputs]
+    empty: tl.tuple = ()
+    new_sums, new_bias_sums, unit_grads, products = empty, empty, empty, empty
+    for turn in tl.static_range(REPEAT):
+        new_sums = new_sums + (_add_products(sums[turn], grads[turn], units[turn]),)
+        new_bias_sums = new_bias_sums + (add(bias_sums[turn], grads[turn]),)
+        unit_grads = unit_grads + (weighted(grads[turn], parameters[turn], S),)
+        products = products + (multiply(unit_grads[turn], units[turn], S),)
+    if side.sums is not None:
+        sums = new_sums
+    if side.bias_sums is not None:
+        bias_sums = new_bias_sums
+
+    along = -mean_of(products, H, S)
+    if S.subtract_mean:
+        mean_grad = mean_of(unit_grads, H, S)
+    for turn in tl.static_range(REPEAT):
+        dx = _add_products(unit_grads[turn], units[turn], (along, along, along, along))
+        dx = [(part - mean_grad if S.subtract_mean else part) * scale for part in dx]
+        if S.after_rotation:
+            dx = rotate(dx, angle[turn], not S.transpose, DTYPE, S)
+        row = at_head(side.out, index, head + turn * H.step)
+        store_heads(row, side.out.strides[1], lives[turn], dx, S.reads_adjacent, H, S)
+    return sums, bias_sums
 
 
 @triton.jit

@@ -1,24 +1,24 @@
 """Device functions: adding up the sums of a cluster's blocks, which can read each other's shared memory.
 
-Triton has no words for this, so it is PTX. It needs no scratch memory, which streams would have to share.
+Triton has no words for this, so it is PTX. It needs no scratch memory, which streams would have to share. And the
+totals arrive in the threads that store them, so the steps that follow move nothing between threads.
 """
 
 import triton
 import triton.language as tl
 
+from .access import columns
+
 # Only shared memory has to be ordered. The barrier's own fence would wait for global memory too.
 _PUBLISH = tl.constexpr(
-    "fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait; // $0"
+    """fence.release.sync_restrict::shared::cta.cluster; barrier.cluster.arrive.relaxed; barrier.cluster.wait;
+    mov.u32 $0, ropekit_sums;"""
 )
 _PUT = tl.constexpr(
     """{.reg .pred p; .reg .u32 a; setp.ne.s32 p, $3, 0; mov.u32 a, ropekit_sums; add.u32 a, a, $1;
     @p st.shared.f32 [a], $2;} // $0"""
 )
-_ADD = tl.constexpr(
-    """{.reg .pred p; .reg .u32 a; .reg .f32 x; setp.ne.s32 p, $3, 0; mov.u32 a, ropekit_sums; add.u32 a, a, $1;
-    mapa.shared::cluster.u32 a, a, $4; mov.f32 x, 0f00000000;
-    @p ld.shared::cluster.f32 x, [a]; add.rn.f32 $0, $2, x;}"""
-)
+_GET = tl.constexpr("{.reg .pred p; setp.ne.s32 p, $2, 0; mov.f32 $0, 0f00000000; @p ld.shared::cluster.f32 $0, [$1];}")
 
 
 @triton.constexpr_function
@@ -34,7 +34,7 @@ def enter_cluster(M: tl.constexpr) -> None:
 
 @triton.jit
 def leave_cluster(M: tl.constexpr) -> None:
-    """A block's memory goes with it, so each stays until the first has read."""
+    """A block's memory goes with it, so each stays until all have read."""
     if M.shares > 1:
         tl.inline_asm_elementwise(
             "barrier.cluster.arrive.relaxed; barrier.cluster.wait; // $0", "=r", [], tl.int32, False, 1
@@ -42,36 +42,60 @@ def leave_cluster(M: tl.constexpr) -> None:
 
 
 @triton.jit
-def gather_sums(sums: tl.tuple, share: tl.tensor, live: tl.tensor, M: tl.constexpr) -> tl.tuple:
-    """In the first block, the totals. Each of the sums is [tokens, values], and only live tokens are added."""
+def publish_sums(sums: tl.tensor, live: tl.tensor, M: tl.constexpr) -> tl.tuple:
+    """Share the live rows of `sums`, [tokens, values]. Once all blocks have, returns where each block's lie."""
     SHARES: tl.constexpr = M.shares
-    if M.shares > 1:
-        offsets: tl.tuple = ()
-        taken = 0
-        for span in tl.static_range(len(sums)):
-            offsets = offsets + (4 * (taken + _order(sums[span])),)
-            taken += sums[span].shape[0] * sums[span].shape[1]
-            puts = (live & (share > 0)).to(tl.int32)
-            tl.inline_asm_elementwise(_PUT, "=r,r,f,r", [offsets[span], sums[span], puts], tl.int32, False, 1)
-        tl.inline_asm_elementwise(_PUBLISH, "=r", [], tl.int32, False, 1)
-
-        totals: tl.tuple = ()
-        for span in tl.static_range(len(sums)):
-            total, adds = sums[span], (live & (share == 0)).to(tl.int32)
-            for other in tl.static_range(1, SHARES):
-                operands = [offsets[span], total, adds, tl.full((1, 1), other, tl.int32)]
-                total = tl.inline_asm_elementwise(_ADD, "=f,r,f,r,r", operands, tl.float32, False, 1)
-            totals = totals + (total,)
-        sums = totals
-    return sums
+    offset = _offset(tl.arange(0, sums.shape[0])[:, None], tl.arange(0, sums.shape[1])[None, :], M)
+    tl.inline_asm_elementwise(_PUT, "=r,r,f,r", [offset, sums, live.to(tl.int32)], tl.int32, False, 1)
+    own = tl.inline_asm_elementwise(_PUBLISH, "=r", [], tl.int32, False, 1)
+    bases: tl.tuple = ()
+    for share in tl.static_range(SHARES):
+        operands = [own, tl.full((), share, tl.int32)]
+        bases = bases + (
+            tl.inline_asm_elementwise("mapa.shared::cluster.u32 $0, $1, $2;", "=r,r,r", operands, tl.int32, True, 1),
+        )
+    return bases
 
 
 @triton.jit
-def _order(x: tl.tensor) -> tl.tensor:
-    """A place for each value. After a matmul a warp holds 8 tokens of 4 pairs of values, which get a bank each."""
-    token, value = tl.arange(0, x.shape[0])[:, None], tl.arange(0, x.shape[1])[None, :]
-    if x.shape[1] < 8:
-        place = token * x.shape[1] + value
-    else:
-        place = ((value // 8 * 2 + value % 2) * x.shape[0] + token) * 4 + value // 2 % 4
-    return place
+def totals(bases: tl.tuple, first_token: tl.tensor, live: tl.tensor, H: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    """The parts of a head, as `load_heads` gives them, for some of the tokens."""
+    END: tl.constexpr = H.start + 2 * H.pairs
+    token = first_token + tl.arange(0, H.rows)[:, None]
+    parts: tl.tuple = ()
+    if H.pairs > 0:
+        STEP: tl.constexpr = 2 if S.reads_adjacent else 1
+        first = _total(bases, token, live, H.start, STEP, H.pairs, S)
+        parts = (first, _total(bases, token, live, H.start + (1 if S.reads_adjacent else H.pairs), STEP, H.pairs, S))
+    if H.start > 0:
+        parts = parts + (_total(bases, token, live, 0, 1, H.start, S),)
+    if H.dim > END:
+        parts = parts + (_total(bases, token, live, END, 1, H.dim - END, S),)
+    return parts
+
+
+@triton.jit
+def _total(
+    bases: tl.tuple,
+    token: tl.tensor,
+    live: tl.tensor,
+    START: tl.constexpr,
+    STEP: tl.constexpr,
+    WIDTH: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tensor:
+    M: tl.constexpr = S.matmul
+    column, exists = columns(WIDTH, 1)
+    offset, reads = _offset(token, START + STEP * column, M), (live & exists).to(tl.int32)
+    # As pure functions of what the barrier returned, the reads can be made in any layout, and not before it.
+    sums = [tl.inline_asm_elementwise(_GET, "=&f,r,r", [base + offset, reads], tl.float32, True, 1) for base in bases]
+    total = sums[0]
+    for share in tl.static_range(1, len(sums)):
+        total += sums[share]
+    return total
+
+
+@triton.jit
+def _offset(token: tl.tensor, value: tl.tensor, M: tl.constexpr) -> tl.tensor:
+    """A thread reads four values that follow each other, so every fourth lies together. Gaps spread the banks."""
+    return 4 * (token * (M.values + 12) + (value & 3) * (M.values // 4 + 2) + (value >> 2))

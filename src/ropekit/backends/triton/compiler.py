@@ -35,7 +35,6 @@ def compile_program(program: Program, target: GPUTarget, device: torch.device | 
         program.kernel.__name__,
         program.filled(lambda p: (p.type_name, p.divisibility)),
         program.warps,
-        program.stages,
         target,
         device,
     )
@@ -57,8 +56,8 @@ def _compile(program: Program, target: GPUTarget) -> Any:
     source = ASTSource(program.kernel, dict(zip(program.kernel.arg_names, types, strict=True)), constants, attributes)
     # A fused multiply-add would round differently from PyTorch and from the other backends.
     options: dict[str, Any] = {"num_warps": program.warps, "enable_fp_fusion": False}
-    if program.stages > 1:
-        options["num_stages"] = program.stages
+    if program.spec.matmul:
+        options["num_stages"] = program.spec.stages
     if program.spec.pdl:
         options["launch_pdl"] = True
     return triton.compile(source, target=target, options=options)

@@ -77,7 +77,7 @@ def _forward(
         positions = load_positions(angles, index, live, S)
     if side.cache is not None and not S.reads_cache:
         slot = tl.load(at_token(tokens.slots, index), live, other=-1).to(tl.int64)
-    parameters = () if S.late_parameters else load_parameters(side, head, H, S)
+    parameters = load_parameters(side, head, H, S)
     angle: tl.tuple = ()
     if H.pairs > 0:
         angle = coefficients(angles, constants, positions, index, head, lives, DTYPE, H, S)

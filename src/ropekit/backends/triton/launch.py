@@ -25,6 +25,7 @@ MAX_BLOCKS, MAX_HIP_THREADS = 2**31 - 1, 2**32 - 1
 MAX_HEAD_DIM = 8192
 MAX_POSITION_AXES = 16  # The code for each is written out. Models have up to 4.
 MAX_VALUES_ACROSS_HEADS = 32_768  # They must fit one block's registers. MiniMax-M2 has 6144.
+MAX_STAGED_BYTES = 96 * 1024  # of shared memory, which every NVIDIA card since Ampere has
 Starter = Callable[[int, int, Sequence[int]], Launch]  # blocks, stream, the parameters' values
 
 _interpreter_lock = threading.Lock()
@@ -79,6 +80,9 @@ class TileKernel:
         layout, device = launcher.layout, launcher.layout.device
         target = None if device.type == "cpu" else target_of(device)
         program = build(layout, misaligned, tile, target, small_index)
+        stages_ahead = target is not None and tile.stages > 1 and not tile.matmul
+        if stages_ahead and compile_program(program, target, device).metadata.shared > MAX_STAGED_BYTES:
+            program = build(layout, misaligned, tile._replace(stages=1), target, small_index)
         self.group, self.blocks = program.spec.group, program.spec.blocks
         is_hip = target is not None and target.backend == "hip"
         self.most_blocks = MAX_HIP_THREADS // (64 * program.warps) if is_hip else MAX_BLOCKS

@@ -49,7 +49,6 @@ class Program(NamedTuple):
     kernel: Any
     arguments: tuple[Any, ...]  # nested tuples of Parameters and compile-time values; the spec is the last
     warps: int
-    stages: int
     chunks: int | Growing  # 0 if there is a group of blocks for each group of tokens
 
     @property
@@ -140,7 +139,7 @@ def build(
     )
     sides = [*map(side, names), None, None][:3]
     kernel = norm_backward_kernel if layout.is_backward() else project_kernel if tile.matmul else rotate_kernel
-    return Program(kernel, (*sides, angles, tokens, spec), tile.warps, tile.matmul.stages if tile.matmul else 1, chunks)
+    return Program(kernel, (*sides, angles, tokens, spec), tile.warps, chunks)
 
 
 def _is_paged(cache: View | None) -> bool:
@@ -200,13 +199,15 @@ def _shares(layout: Layout, tile: Tile, threads: int) -> tuple[int, dict[str, tu
         heads, itemsize = layout.sides[side].shape[-2], layout.sides[side].dtype.itemsize
         rows = threads * max(tile.bytes_a_thread // itemsize, 2) // triton.next_power_of_2(width)
         if tile.matmul:
-            shares[side] = 1, heads, tile.matmul.tokens
+            shares[side] = 1, heads, tile.matmul.tokens // tile.matmul.shares
         elif options.across_heads:
             step = heads_a_turn(heads, tile.repeat)
             shares[side] = -(-heads // step), step, step
         else:
             repeat = math.gcd(1 if options.pairing == "two_tensors" else tile.repeat, heads)
             shares[side] = repeat, heads // repeat, max(rows // repeat, 1)
+    if tile.matmul:
+        return tile.matmul.tokens, shares
     # The fewest tokens whose heads fill whole blocks, whatever the head counts are.
     return max(rows // (1 if tile.by_head else math.gcd(rows, step)) for _, step, rows in shares.values()), shares
 
@@ -235,21 +236,16 @@ def _side_spec(layout: Layout, side: str, group: int, threads: int, repeat: int,
     )
 
 
-def _matmul_spec(
-    layout: Layout, misaligned: Mapping[str, int], tile: Matmul, sides: list[SideSpec], has_clusters: bool
-) -> MatmulSpec:
-    hidden, shares = layout.views["hidden"].shape[-1], tile.shares if has_clusters else 1
-    spans = [(2 * side.pairs, side.start, side.dim - side.start - 2 * side.pairs) for side in sides]
-    values = max(sum(triton.next_power_of_2(width) for width in widths if width) for widths in spans)
-    matrices = [PARTS[side]["matrix"] for side in layout.sides]
-    aligned = all(_alignment(layout.views[name], misaligned.get(name, 0)) == VECTOR_BYTES for name in matrices)
+def _matmul_spec(layout: Layout, tile: Matmul) -> MatmulSpec:
+    hidden = layout.views["hidden"].shape[-1]
+    values = triton.next_power_of_2(max(4, *[view.shape[-1] for view in layout.sides.values()]))
     return MatmulSpec(
         hidden=hidden,
         depth=tile.depth,
-        shares=shares,
-        share_size=triton.cdiv(hidden, shares * tile.depth) * tile.depth,
-        sum_bytes=triton.cdiv(4 * tile.tokens * values, 1024) * 1024,
-        ahead=tile.ahead if has_clusters and aligned else 0,
+        shares=tile.shares,
+        share_size=triton.cdiv(hidden, tile.shares * tile.depth) * tile.depth,
+        values=values,
+        sum_bytes=triton.cdiv(4 * tile.tokens * (values + 12), 1024) * 1024,
     )
 
 
@@ -260,6 +256,9 @@ def _spec(
     views, options, pairs = layout.views, layout.options, layout.pairs
     source, destination = options.pairings()
     threads = tile.warps * (target.warp_size if target else 32)
+    capability = target.arch if target and target.backend == "cuda" else 0
+    if tile.matmul and capability < 90:  # There are no clusters.
+        tile = tile._replace(matmul=tile.matmul._replace(shares=1))
     group, shares = _shares(layout, tile, threads)
     sides = [_side_spec(layout, side, group, threads, *share) for side, share in shares.items()]
 
@@ -271,9 +270,8 @@ def _spec(
     vector = max(
         math.gcd(vector, layout.start(lead), 2 * pairs if source == destination == "interleaved" else pairs), 1
     )
-    capability = target.arch if target and target.backend == "cuda" else 0
-    matmul = _matmul_spec(layout, misaligned, tile.matmul, sides, capability >= 90) if tile.matmul else None
-    is_simple = not (options.subtract_mean or options.after_rotation or matmul or layout.is_backward())
+    matmul = _matmul_spec(layout, tile.matmul) if tile.matmul else None
+    is_simple = not (options.subtract_mean or options.after_rotation or layout.is_backward())
     spec = Spec(
         first=sides[0],
         second=sides[1] if len(sides) > 1 else None,
@@ -281,11 +279,11 @@ def _spec(
         matmul=matmul,
         pairs=pairs,
         group=group,
-        blocks=sum(side.blocks for side in sides) * (matmul.shares if matmul else 1),
+        blocks=sum(side.blocks for side in sides),
         by_head=layout.is_backward() or tile.by_head,
         positions_first=tile.positions_first,
-        late_parameters=tile.late_parameters,
-        prefetches=tile.prefetches,
+        keeps_table=tile.keeps_table and capability >= 80,
+        stages=tile.stages if capability >= 80 else 1,
         trigger=tile.trigger,
         small_index=small_index,
         vector=max(vector, 2) if interleaved else vector,

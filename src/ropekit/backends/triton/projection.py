@@ -1,19 +1,19 @@
 """The projection kernel: q, k and v are computed from the hidden states, and then take the rotation kernel's steps.
 
-A block needs a whole head, but a model has fewer heads than a GPU has cores. So on Hopper a cluster of blocks shares a
-head: each multiplies a part of the hidden size, and the first adds up their sums, in order, and goes on alone.
+A block needs a whole head, but a model has fewer heads than a GPU has cores. So for few tokens a cluster of blocks
+shares a head: each multiplies a part of the hidden size for all the tokens, and then finishes some of the tokens.
 """
 
 import triton
 import triton.language as tl
 
-from .access import at_token, padded, rows_of
+from .access import at_token, columns, load_heads, locate, padded, rows_of
 from .angles import coefficients, load_constants, load_positions
 from .casts import narrow, widen
-from .cluster import enter_cluster, gather_sums, leave_cluster
-from .ordering import let_next_start, prefetch_rows, wait_for_inputs
+from .cluster import enter_cluster, leave_cluster, publish_sums, totals
+from .ordering import wait_for_inputs
 from .spec import Angles, SideArguments, Tokens
-from .steps import finish, load_parameters
+from .steps import add, finish, load_parameters
 
 
 @triton.jit
@@ -24,16 +24,15 @@ def project_kernel(
     K: tl.constexpr = S.second
     V: tl.constexpr = S.third
     M: tl.constexpr = S.matmul
-    program, share = tl.program_id(0).to(tl.uint32) // M.shares, tl.program_id(0) % M.shares
-    groups = tl.num_programs(0).to(tl.uint32) // S.blocks
-    group, head = program % groups, program // groups
+    program = tl.program_id(0).to(tl.uint32)
+    group, block = program // S.blocks, program % S.blocks
     enter_cluster(M)
-    if head < Q.heads:
-        _project(q, angles, tokens, group, head, share, Q, S)
-    elif head < Q.heads + K.heads:
-        _project(k, angles, tokens, group, head - Q.heads, share, K, S)
+    if block < Q.blocks:
+        _project(q, angles, tokens, group, block, Q, S)
+    elif block < Q.blocks + K.blocks:
+        _project(k, angles, tokens, group, block - Q.blocks, K, S)
     else:
-        _project(v, angles, tokens, group, head - (Q.heads + K.heads), share, V, S)
+        _project(v, angles, tokens, group, block - (Q.blocks + K.blocks), V, S)
     leave_cluster(M)
 
 
@@ -44,48 +43,69 @@ def _project(
     tokens: Tokens,
     group: tl.tensor,
     block: tl.tensor,
-    share: tl.tensor,
     H: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
     DTYPE: tl.constexpr = tokens.hidden.pointer.dtype.element_ty
     M: tl.constexpr = S.matmul
     index, head, live = rows_of(group, block, tokens, H, S)
-    places, exists = _places(H, S)
-    matrix, begin = side.matrix, share * M.share_size
-    rows = [matrix.pointer + block.to(tl.int64) * matrix.strides[0] + place * matrix.strides[1] for place in places]
-    prefetch_rows(rows, exists, begin, M)
-    constants: tl.tuple = ()
-    if H.pairs > 0:
-        constants = load_constants(angles, index, live, S)
     wait_for_inputs((), tokens, S)
+    if M.shares > 1:
+        # With few tokens, these arrive while the matmul runs. With many, they would crowd its registers.
+        angle, parameters, biases, slot = _load_operands(side, angles, tokens, index, head, live, H, S)
+        value = tl.arange(0, padded(H.dim))[None, :]
+        sums, alive = _multiply(side, tokens, group, block, (value,), (value < H.dim,), S)
+        published = publish_sums(sums[0], alive, M)
+        parts = totals(published, (block % M.shares).to(tl.int32) * H.rows, live, H, S)
+    else:
+        places, exists = _places(H, S)
+        parts, _ = _multiply(side, tokens, group, block, places, exists, S)
+        angle, parameters, biases, slot = _load_operands(side, angles, tokens, index, head, live, H, S)
+        if H.pairs > 0:
+            parts = _with_pairs_split(parts, H)
+    if len(biases) > 0:
+        parts = add(parts, [widen(bias, S) for bias in biases])
+    parts = _as_if_loaded([narrow(part, DTYPE, S) for part in parts], side, head, tokens, H, S)
+    finish(side, (parts,), angle, parameters, index, head, (live,), slot, tokens, DTYPE, H, S)
 
+
+@triton.jit
+def _load_operands(
+    side: SideArguments,
+    angles: Angles,
+    tokens: Tokens,
+    index: tl.tuple,
+    head: tl.tensor,
+    live: tl.tensor,
+    H: tl.constexpr,
+    S: tl.constexpr,
+) -> tl.tuple:
+    DTYPE: tl.constexpr = tokens.hidden.pointer.dtype.element_ty
     slot = head if side.cache is None else tl.load(at_token(tokens.slots, index), live, other=-1).to(tl.int64)
     parameters = load_parameters(side, head, H, S)
-    angle: tl.tuple = ((),)
-    if H.pairs > 0:
-        angle = coefficients(
-            angles, constants, load_positions(angles, index, live, S), index, head, (live,), DTYPE, H, S
-        )
     biases: tl.tuple = ()
     if side.matrix_bias is not None:
-        bias_row = side.matrix_bias.pointer + block.to(tl.int64) * side.matrix_bias.strides[0]
-        for span in tl.static_range(len(places)):
-            biases = biases + (tl.load(bias_row + places[span] * side.matrix_bias.strides[1], exists[span], other=0),)
+        row = side.matrix_bias.pointer + head * side.matrix_bias.strides[0]
+        biases = load_heads(row, side.matrix_bias.strides[1], live, S.reads_adjacent, H, S)
+    angle: tl.tuple = ((),)
+    if H.pairs > 0:
+        constants, positions = load_constants(angles, index, live, S), load_positions(angles, index, live, S)
+        angle = coefficients(angles, constants, positions, index, head, (live,), DTYPE, H, S)
+    return angle, parameters, biases, slot
 
-    sums = _multiply(at_token(tokens.hidden, index), live, rows, exists, begin, S)
-    let_next_start("loaded", S)
-    sums = gather_sums(sums, share, live, M)
-    if share == 0:
-        parts: tl.tuple = ()
-        for span in tl.static_range(len(sums)):
-            values = narrow(sums[span] + widen(biases[span], S) if len(biases) > 0 else sums[span], DTYPE, S)
-            if span == 0 and H.pairs > 0:
-                first, second = tl.split(tl.reshape(values, (H.rows, padded(H.pairs), 2)))
-                parts = (first, second)
-            else:
-                parts = parts + (values,)
-        finish(side, (parts,), angle, parameters, index, head, (live,), slot, tokens, DTYPE, H, S)
+
+@triton.jit
+def _as_if_loaded(
+    parts: tl.tuple, side: SideArguments, head: tl.tensor, tokens: Tokens, H: tl.constexpr, S: tl.constexpr
+) -> tl.tuple:
+    """The same values, through a load that never runs. Triton then keeps them in the threads that will store them."""
+    row = tl.multiple_of(side.matrix.pointer + head * side.matrix.strides[0], [16, 16])
+    never = head > tokens.total + H.heads
+    loaded: tl.tuple = ()
+    for part in tl.static_range(len(parts)):
+        column, _ = columns(parts[part].shape[1], S.pair_vector if part < 2 and H.pairs > 0 else S.vector)
+        loaded = loaded + (tl.load(row + column, never, other=parts[part]),)
+    return loaded
 
 
 @triton.jit
@@ -111,24 +131,45 @@ def _places(H: tl.constexpr, S: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
+def _with_pairs_split(spans: tl.tuple, H: tl.constexpr) -> tl.tuple:
+    first, second = tl.split(tl.reshape(spans[0], (H.rows, padded(H.pairs), 2)))
+    parts: tl.tuple = (first, second)
+    for span in tl.static_range(1, len(spans)):
+        parts = parts + (spans[span],)
+    return parts
+
+
+@triton.jit
 def _multiply(
-    hidden: tl.tensor, live: tl.tensor, rows: tl.tuple, exists: tl.tuple, begin: tl.tensor, S: tl.constexpr
+    side: SideArguments,
+    tokens: Tokens,
+    group: tl.tensor,
+    block: tl.tensor,
+    places: tl.tuple,
+    exists: tl.tuple,
+    S: tl.constexpr,
 ) -> tl.tuple:
-    """For each span, this block's share of the product, [tokens, values]."""
+    """For each span, this block's share of the product, [tokens, values]; and which of the tokens exist."""
     M: tl.constexpr = S.matmul
     RAGGED: tl.constexpr = M.shares * M.share_size > M.hidden
-    sums = [tl.zeros((hidden.shape[0], shaped.shape[1]), tl.float32) for shaped in rows]
-    for step in range(M.share_size // M.depth):
-        at = begin + step * M.depth + tl.arange(0, M.depth)
+    STEPS: tl.constexpr = M.share_size // M.depth
+    TOKENS: tl.constexpr = S.group
+    SWAPPED: tl.constexpr = TOKENS < 64  # Hopper's faster instruction needs 64 rows, and the weights have them.
+    index, live = locate(group.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None], tokens, S)
+    hidden, matrix = at_token(tokens.hidden, index), side.matrix
+    head, begin = (block // M.shares).to(tl.int64), (block % M.shares).to(tl.int32) * M.share_size
+    rows = [matrix.pointer + head * matrix.strides[0] + place * matrix.strides[1] for place in places]
+    sums = [tl.zeros((row.shape[1], TOKENS) if SWAPPED else (TOKENS, row.shape[1]), tl.float32) for row in rows]
+    for step in range(STEPS):
+        # Heads start at different steps, which spreads their reads over the memory's channels.
+        at = begin + (step + head.to(tl.int32)) % STEPS * M.depth + tl.arange(0, M.depth)
         x = tl.load(hidden + at[None, :], live & (at[None, :] < M.hidden) if RAGGED else live, other=0)
         added: tl.tuple = ()
         for span in tl.static_range(len(rows)):
-            w = tl.load(
-                rows[span] + at[:, None], exists[span] & (at[:, None] < M.hidden) if RAGGED else exists[span], other=0
-            )
-            # The interpreter cannot multiply bfloat16.
-            added = added + (
-                tl.dot(widen(x, S), widen(w, S), sums[span]) if S.interpreted else tl.dot(x, w, sums[span]),
-            )
+            inside = exists[span] & (at[:, None] < M.hidden) if RAGGED else exists[span]
+            w = tl.load(rows[span] + at[:, None], inside, other=0)
+            if S.interpreted:  # It cannot multiply bfloat16.
+                x, w = widen(x, S), widen(w, S)
+            added = added + (tl.dot(w.T, x.T, sums[span]) if SWAPPED else tl.dot(x, w, sums[span]),)
         sums = added
-    return sums
+    return [own.T if SWAPPED else own for own in sums], live

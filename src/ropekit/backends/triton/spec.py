@@ -43,8 +43,8 @@ class MatmulSpec:
     depth: int  # how much of it a step takes
     shares: int  # the blocks of a cluster
     share_size: int  # of the hidden size: whole steps
+    values: int  # room for a head's
     sum_bytes: int  # of shared memory, for a block's sums
-    ahead: int  # bytes of each row that are asked for before the wait
 
 
 @dataclass(frozen=True)
@@ -58,8 +58,8 @@ class Spec:
     blocks: int  # for each group
     by_head: bool  # whether rows step through tokens before heads
     positions_first: bool
-    late_parameters: bool
-    prefetches: bool
+    keeps_table: bool
+    stages: int
     trigger: str
     small_index: bool  # whether a token's number fits 32 bits
     vector: int  # elements in a thread's access

@@ -33,8 +33,6 @@ def finish(
         inputs = turned
     if NORMED and S.across_heads:
         mean, scale = statistics(inputs, lives, H, S)
-    if S.late_parameters:
-        parameters = load_parameters(side, head, H, S)
     for turn in tl.static_range(REPEAT):
         parts, own = inputs[turn], head + turn * H.step
         if NORMED:

@@ -13,14 +13,14 @@ from ...call.operands import FP8
 MB = 1e6
 CACHE_LINE = 128
 MAX_WARPS = 16
+TURNS = 5
+CORES, CORES_FOR_BANDWIDTH, MAX_CLUSTER = 132, 56, 8  # of an H100 or H200
 
 
 class Matmul(NamedTuple):
     tokens: int
     depth: int  # how much of the hidden size a step takes
-    stages: int  # how many steps' operands are on their way at once
     shares: int = 1  # how many blocks share a head, where there are clusters
-    ahead: int = 0  # bytes of each row of weights that are asked for before the wait
 
 
 class Tile(NamedTuple):
@@ -29,8 +29,8 @@ class Tile(NamedTuple):
     repeat: int = 1  # how many heads a thread draws those bytes from, with the same cos and sin; across heads: at most
     positions_first: bool = False  # whether positions are loaded before the values
     by_head: bool = False  # whether blocks finish a head before the next, and not a token
-    late_parameters: bool = False  # whether the norm's weights are loaded only once they are needed
-    prefetches: bool = False  # whether the backward asks for the next tokens while it works on these
+    keeps_table: bool = False  # whether L2 is asked to keep the positions and their rows for the next layer
+    stages: int = 1  # in a kernel with a loop, how many steps' operands are on their way at once
     trigger: str = "start"  # when the next kernel may begin to launch
     matmul: Matmul | None = None
 
@@ -38,14 +38,11 @@ class Tile(NamedTuple):
 def tiles_for(layout: Layout) -> list[tuple[float, Tile]]:
     """The tiles for a layout at any length, each with the most tokens that it is meant for."""
     if "hidden" in layout.views:
-        return [
-            (16, Tile(4, 16, by_head=True, matmul=Matmul(16, 64, 4, 2))),
-            (math.inf, Tile(4, 16, by_head=True, matmul=Matmul(32, 64, 4, 2))),
-        ]
+        return _for_projection(layout)
     if layout.options.across_heads:
         return [(math.inf, _across_heads(layout))]
     if layout.is_backward():
-        return [(math.inf, Tile(4, 16))]
+        return [(math.inf, Tile(4, 32, stages=3) if layout.options.subtract_mean else Tile(4, 16))]
     views, widths = layout.views, widths_read(layout)
     (name, x), cos = next(iter(layout.sides.items())), views.get("cos")
     width = widths.get(name, 0)
@@ -58,10 +55,12 @@ def tiles_for(layout: Layout) -> list[tuple[float, Tile]]:
 
     # Small calls are bound by latency, so a thread does little. Large ones are bound by memory, once the arithmetic
     # and the table reads are spread over enough values.
-    light, heavy = Tile(4, 16), Tile(4, 64, 4, positions_first=True)
+    light, heavy = Tile(4, 16, keeps_table=looked_up), Tile(4, 64, 4, positions_first=True)
     if layout.angles_by_head():
         tiles, large = [(3 * tokens_a_mb, light)], Tile(4, 32)
-    elif layout.options.has_norm() or any(view.dtype in FP8 for view in views.values()):
+    elif any(view.dtype in FP8 for view in views.values()):
+        tiles, large = [(1.5 * tokens_a_mb, light), (10 * tokens_a_mb, Tile(4, 32, 2))], heavy
+    elif layout.options.has_norm():
         tiles, large = [(3 * tokens_a_mb, light)], heavy
     elif looked_up and has_axes:
         tiles, large = [(1.5 * tokens_a_mb, light)], heavy
@@ -86,12 +85,33 @@ def tiles_for(layout: Layout) -> list[tuple[float, Tile]]:
     return tiles if tiles[-1][0] == math.inf else [*tiles, (math.inf, large)]
 
 
+def _for_projection(layout: Layout) -> list[tuple[float, Tile]]:
+    """A block fills most of a core's shared memory, so the aim is one wave of blocks, as large as will fit."""
+    heads = sum(view.shape[-2] for view in layout.sides.values())
+    width = max(_padded_spans(layout, side) for side in layout.sides)
+    depth = min(128 * 128 // next_power_of_2(width), 128)
+    shares = min(next_power_of_2(-(-CORES_FOR_BANDWIDTH // heads)), MAX_CLUSTER)
+
+    def tile(warps: int, stages: int, tokens: int, shares: int = 1) -> Tile:
+        return Tile(warps, 16, by_head=True, stages=stages, matmul=Matmul(tokens, depth, shares))
+
+    few: list[tuple[float, Tile]] = [(tokens, tile(4, 4, tokens, shares)) for tokens in (16, 32)]
+    if width > 128:
+        return [*few, (math.inf, tile(8, 4, 64))]
+    return [*few, (64 * max(CORES // heads, 1), tile(4, 4, 64)), (math.inf, tile(8, 3, 128))]
+
+
+def _padded_spans(layout: Layout, side: str) -> int:
+    dim, start, rotated = layout.sides[side].shape[-1], layout.start(side), 2 * layout.pairs * (side != "v")
+    return sum(next_power_of_2(span) for span in (rotated, start, dim - start - rotated) if span)
+
+
 def _across_heads(layout: Layout) -> Tile:
     """One tile for every length, since its `repeat` decides the order of the additions."""
-    turns, size = (3, 16) if layout.is_backward() else (5, 32)
     x = max((view for name, view in layout.sides.items() if name != "v"), key=lambda view: view.shape[0])
-    turn_bytes = heads_a_turn(x.shape[0], turns) * next_power_of_2(x.shape[1]) * x.dtype.itemsize
-    return Tile(min(max(turn_bytes // (32 * size), 1), MAX_WARPS), size, turns, prefetches=layout.is_backward())
+    turn_bytes = heads_a_turn(x.shape[0], TURNS) * next_power_of_2(x.shape[1]) * x.dtype.itemsize
+    warps = max(min(turn_bytes // (32 * 16), 4), min(turn_bytes // (32 * 32), MAX_WARPS), 1)
+    return Tile(warps, 16, TURNS, stages=3 if layout.is_backward() else 1)
 
 
 def heads_a_turn(heads: int, most_turns: int) -> int:
