@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.nn.modules import module as every_module
 
 MISSING: list[str] = []
 
@@ -100,6 +101,34 @@ def autocast_off(device: torch.device) -> contextlib.AbstractContextManager[Any]
         return _DisableAutocast()
     has_autocast = device.type in ("cpu", "cuda") or torch.amp.is_autocast_available(device.type)
     return torch.autocast(device.type, enabled=False) if has_autocast else contextlib.nullcontext()
+
+
+def is_intercepted(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs anything but its class's forward. torch.compile can trace this."""
+    own = module.__dict__
+    return bool(
+        "forward" in own
+        or own["_forward_hooks"]
+        or own["_forward_pre_hooks"]
+        or own["_backward_hooks"]
+        or own["_backward_pre_hooks"]
+        or every_module._global_forward_hooks
+        or every_module._global_forward_pre_hooks
+        or every_module._global_backward_hooks
+        or every_module._global_backward_pre_hooks
+    )
+
+
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """By name, with None for one that is left out. `module.weight` takes ten times as long."""
+    return module._parameters
+
+
+def with_tensors(module: torch.nn.Module, tensors: dict[str, Tensor]) -> Any:
+    """A shallow copy whose parameters and buffers are only these."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module), _parameters={**dict.fromkeys(module._parameters), **tensors}, _buffers={})
+    return twin
 
 
 def assume_constant_result(function: Any) -> Any:
