@@ -68,7 +68,7 @@ def kernel_wins(
 ) -> bool:
     """Whether one launch beats the rotation kernel after three matmuls, or after one if the weights are `packed`."""
     dtype = x.dtype
-    if dtype not in (torch.bfloat16, torch.float16) or head_dim > MAX_HEAD_DIM or torch.compiler.is_exporting():
+    if dtype not in (torch.bfloat16, torch.float16) or head_dim > MAX_HEAD_DIM or _is_exporting():
         return False
     cores = _cores(x.get_device()) if x.is_cuda else MIN_CORES * _is_interpreted()
     most = most_tokens(cores, sum([weight.shape[0] for weight in weights]) // head_dim, head_dim)
@@ -90,6 +90,12 @@ def kernel_wins(
 def most_tokens(cores: int, heads: int, head_dim: int) -> int:
     """As many as one wave of blocks takes, each with one head. Past that, cuBLAS is faster."""
     return cores // max(heads, 1) * (128 if head_dim <= 128 else 64)
+
+
+@private.assume_constant_result
+def _is_exporting() -> bool:
+    """Up to torch 2.11, torch.compile would trace this call as True."""
+    return torch.compiler.is_exporting()
 
 
 @private.assume_constant_result
