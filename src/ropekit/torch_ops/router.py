@@ -16,7 +16,7 @@ from ..backends import reference, warn_slow
 from ..backends.reference.angles import exporting_onnx
 from ..call import private
 from ..call.call import Call, Describe, Outputs, flattened, from_names
-from ..call.operands import OPERANDS
+from ..call.operands import OPERANDS, WRITTEN
 from ..call.validate import check_indices, validate
 from ..plans import cache
 from . import gradients, modes, operators
@@ -26,6 +26,10 @@ def _without_plan(describe: Describe, settings: tuple[Any, ...], tensors: tuple[
     call = describe(*settings, *tensors)
     if not is_dynamo_compiling() and modes.is_memory(call) and modes.can_have_plan(call) and not exporting_onnx():
         return cache.plan_and_run(describe, settings, tensors, run)
+    if not is_dynamo_compiling() and torch.jit.is_tracing() and exporting_onnx():
+        written = [getattr(call, name) for name in (*WRITTEN, *["q", "k"] * call.options.inplace)]
+        if not {id(tensor) for tensor in written} <= {id(tensor) for tensor in (*tensors, None)}:
+            raise RuntimeError("the tracing ONNX exporter would lose this write to a view; export with dynamo=True")
     return _indirect(call)
 
 

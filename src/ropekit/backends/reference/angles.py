@@ -11,7 +11,7 @@ from torch import Tensor
 from ...call import private
 from ...call.call import Call, arithmetic_dtype
 from ...call.constants import constant, fixed_point_turns, frequencies_on, unpack_frequencies
-from .pairs import Pair, cast, join
+from .pairs import Pair, cast, join, moved
 
 # Others lack float64 (MPS, some XPUs) or silently make it float32 (Ascend).
 FLOAT64_DEVICES = ("cpu", "cuda", "meta")
@@ -112,7 +112,7 @@ def angles_of(call: Call, dtype: torch.dtype) -> Pair:
     """cos and sin as [tokens..., 1 or heads, pairs or 2 * pairs]."""
     options = call.options
     if call.tables_have_heads():
-        return call.cos.movedim(options.head_axis, -2).to(dtype), call.sin.movedim(options.head_axis, -2).to(dtype)
+        return moved(call.cos, options.head_axis, -2).to(dtype), moved(call.sin, options.head_axis, -2).to(dtype)
     if options.frequencies is not None:
         cos, sin = cos_sin(options.frequencies, _positions(call), options.axes, dtype)
     elif call.inv_freq is not None:

@@ -10,7 +10,7 @@ from ...call import private
 from ...call.call import Call, Outputs, Side, arithmetic_dtype
 from ...call.operands import FP8
 from .angles import angles_of, table_pairing
-from .pairs import Pair, cast, join, split, swapped
+from .pairs import Pair, cast, join, moved, split, swapped
 
 
 def forward(call: Call) -> Outputs:
@@ -59,11 +59,11 @@ def _result(call: Call, side: Side, multipliers: Pair) -> Tensor:
         x = normalised(call, side, rotated(call, side, x, multipliers, x.dtype)).to(dtype)
     else:
         x = rotated(call, side, x, multipliers, dtype)
-    return x if options.head_axis == -2 else x.movedim(-2, options.head_axis)
+    return moved(x, -2, options.head_axis)
 
 
 def heads_last(call: Call, x: Tensor) -> Tensor:
-    return x if call.options.head_axis == -2 else x.movedim(call.options.head_axis, -2)
+    return moved(x, call.options.head_axis, -2)
 
 
 def multipliers_of(call: Call, dtype: torch.dtype) -> Pair:

@@ -8,6 +8,12 @@ from torch import Tensor
 Pair = tuple[Tensor, Tensor]
 
 
+def moved(x: Tensor, source: int, destination: int) -> Tensor:
+    """`movedim`, for which the tracing ONNX exporter writes an invalid file if an axis is negative."""
+    source, destination = source % x.dim(), destination % x.dim()
+    return x if source == destination else x.movedim(source, destination)
+
+
 def split(x: Tensor, pairing: str) -> Pair:
     if pairing == "interleaved":
         return x[..., 0::2], x[..., 1::2]

@@ -47,7 +47,7 @@ def run(call: Call) -> None:
         if side.out is not None and side.out.dtype in FP8:
             heads_last(call, side.out).copy_(_quantised(heads_last(call, x), side.out.dtype, side.out_scale))
         elif side.out is not None:
-            side.out.copy_(x)
+            side.out[:] = x  # The tracing ONNX exporter cannot copy_ into a new tensor.
         if side.cache is not None and x.numel() and side.cache.numel():
             _store(_quantised(heads_last(call, x), side.cache.dtype, side.scale), side.cache, call.slots)
 
@@ -76,12 +76,11 @@ def _quantised(x: Tensor, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
     return x.float().clamp(-limit, limit).to(dtype)
 
 
-def _places(cache: Tensor, slots: Tensor) -> tuple[Tensor, tuple[Tensor, Tensor]]:
-    """The cache as pages of a dtype that can be indexed, and each slot's page and row. Skipped ones get slot 0's."""
+def _places(cache: Tensor, slots: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """The cache in a dtype that can be indexed, and each slot's row, after any page. Skipped ones get slot 0's."""
     cache = cache.view(torch.uint8) if cache.dtype in FP8 else cache
-    cache = cache[None] if cache.dim() == 3 else cache
     slots = slots.long() * _is_stored(cache, slots)
-    return cache, (slots // cache.shape[1], slots % cache.shape[1])
+    return cache, (slots,) if cache.dim() == 3 else (slots // cache.shape[1], slots % cache.shape[1])
 
 
 def _is_stored(cache: Tensor, slots: Tensor) -> Tensor:
@@ -92,7 +91,7 @@ def _store(x: Tensor, cache: Tensor, slots: Tensor) -> None:
     # A mask would wait for the device, so skipped tokens repeat a stored one, or rewrite slot 0 as it is.
     x, slots = x.reshape(-1, *x.shape[-2:]), slots.reshape(-1)
     stored = _is_stored(cache, slots)
-    tokens = torch.where(stored, torch.arange(len(slots), device=slots.device), stored.int().argmax())
+    tokens = torch.where(stored, torch.arange(slots.shape[0], device=slots.device), stored.int().argmax())
     cache, places = _places(cache, slots[tokens])
     x = x.view(torch.uint8) if x.dtype in FP8 else x
-    cache[places] = torch.where(stored.any(), x[tokens], cache[0, 0])
+    cache[places] = torch.where(stored.any(), x[tokens], cache[(0,) * len(places)])
