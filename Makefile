@@ -18,6 +18,7 @@ lint: .venv/installed
 .venv/installed: pyproject.toml
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0 -e '.[dev]'
+	$(BIN)/pip install -q --no-deps timm  # Its torchvision would bring another torch. The tests do without.
 	touch $@
 
 # The plugin's tests need vLLM's real layers. vLLM pins another torch, so it stays out of .venv.
