@@ -3,6 +3,7 @@
 import json
 import pickle
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from stored import subjects
 
 from ropekit import scaling
 from ropekit.cli import main
+from ropekit.patching import work
 
 FIRST = Path(__file__).parent / "stored" / "format_1"
 RESULTS = torch.load(FIRST / "results.pt")
@@ -43,6 +45,14 @@ def test_patched_models():
             model(*RESULTS["attention inputs"])
         names = [event.name for event in profile.events()]
         assert names.count("aten::rms_norm") == norms and "aten::neg" not in names
+
+
+def test_a_patched_model_with_fused_projections():
+    folder = FIRST.with_name("format_2")
+    model, results = pickle.loads((folder / "patched.pickle").read_bytes()), torch.load(folder / "results.pt")
+    with mock.patch.object(work, "project", wraps=work.project) as project:
+        assert_same(model(*results["attention inputs"]), results["patched"])
+    assert project.call_count == 1 and model.__reduce_ex__(2)[1] == (2, subjects.Attention, (True, True))
 
 
 @pytest.mark.parametrize("name", ["rotate", "rotate_into", "rotate_into-two_tensors", "norm_backward", "frequencies"])

@@ -1,17 +1,13 @@
 """Every text architecture with RoPE in the installed transformers, as a tiny random model."""
 
-import contextlib
 import copy
 import dataclasses
 import importlib.util
 import inspect
-from unittest import mock
 
 import torch
 import transformers
 from transformers import CONFIG_MAPPING, MODEL_MAPPING
-
-from ropekit.patching import replacement
 
 # A config takes those of these that it has.
 SMALL = {
@@ -143,17 +139,3 @@ def tiny_model(model_type, cls=None, **overrides):
             elif "norm" in name:
                 parameter.add_(torch.rand_like(parameter) - 0.5)
     return model
-
-
-@contextlib.contextmanager
-def kernel_calls():
-    """Lists each call that a patched model completes in ropekit, as "norm" or "plain"."""
-    calls, run = [], replacement.run
-
-    def counted(describe, settings, tensors):
-        results = run(describe, settings, tensors)
-        calls.append("plain" if describe(*settings, *tensors).options.eps is None else "norm")
-        return results
-
-    with mock.patch.object(replacement, "run", counted):
-        yield calls

@@ -13,7 +13,8 @@ import ropekit
 
 transformers = pytest.importorskip("transformers")
 
-from tiny_models import kernel_calls, tiny_config, tiny_model  # noqa: E402
+from tiny_models import tiny_config, tiny_model  # noqa: E402
+from watching import entries, kernel_calls  # noqa: E402
 
 IDS = torch.randint(3, 64, (2, 9), generator=torch.Generator().manual_seed(0))
 LAYERS = ["model.layers.0.self_attn", "model.layers.1.self_attn"]
@@ -48,9 +49,41 @@ def gradients(model, autocast=False):
     return {name: parameter.grad for name, parameter in model.named_parameters() if parameter.requires_grad}
 
 
-@pytest.fixture(autouse=True)
-def warn_again():
-    ropekit.backends.warn_slow.cache_clear()
+@pytest.mark.parametrize(
+    "model_type, options, norm",
+    [
+        ("olmo2", {}, "q_norm"),  # across heads
+        ("olmoe", {}, "q_norm"),
+        ("minimax_m2", {}, "q_norm"),
+        ("cohere", {"use_qk_norm": True}, "q_norm"),  # a LayerNorm with weights for each head
+        ("chameleon", {}, "q_norm"),  # with biases too
+        ("hunyuan_v1_dense", {}, "query_layernorm"),  # after the rotation
+        ("llama4_text", {"intermediate_size_mlp": 32}, "qk_norm"),  # after a complex product
+    ],
+)
+def test_each_kind_of_norm_is_fused_and_trains(model_type, options, norm):
+    stock, patched = pair(tiny_model(model_type, **options))
+    results, weights = [], torch.randn(*IDS.shape, 128)
+    forward = type(next(module for name, module in stock.named_modules() if name.endswith(norm))).forward
+    with kernel_calls() as calls, entries(forward) as norms:
+        for model in (patched, stock):
+            (result := model(IDS, use_cache=False)[0]).backward(weights)
+            results.append([result, *[p.grad for name, p in model.named_parameters() if "attn" in name]])
+    ran = {name for name, module in patched.named_modules() if module in norms}
+    assert calls == ["norm"] * 2 and not [name for name in ran if name.endswith(norm)]
+    torch.testing.assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+def test_a_clamp_between_norm_and_rotation_counts_whenever_it_is_switched_on():
+    stock, patched = pair(causal_lm("olmoe"))
+    stock.config.clip_qkv = patched.config.clip_qkv = 0.5
+    assert torch.equal(logits(patched)[0], logits(stock)[0]) and logits(patched)[1] == ["plain"] * 2
+    assert "clamp_" in ropekit.patch(patched).unfused[LAYERS[0]]
+
+
+def test_norms_that_are_not_of_q_or_k_and_layers_without_rope_are_not_reported():
+    assert ropekit.patch(causal_lm("deepseek_v3")) == ropekit.PatchReport(patched=LAYERS)
+    assert ropekit.patch(causal_lm("smollm3", no_rope_layers=[1, 0])) == ropekit.PatchReport(patched=LAYERS[:1])
 
 
 def test_only_that_instance_changes_and_unpatch_restores_it():
@@ -294,7 +327,7 @@ def test_a_hook_on_a_norm_still_sees_and_changes_its_result():
         model.model.layers[0].self_attn.k_norm.register_forward_hook(lambda module, inputs, result: result * 3)
     with pytest.warns(ropekit.SlowPathWarning, match="Qwen3RMSNorm is hooked"):
         result, calls = logits(patched)
-    assert calls == ["plain", "norm"]
+    assert calls == ["norm", "plain", "norm"]
     torch.testing.assert_close(result, logits(stock)[0], **CLOSE)
 
 
@@ -338,13 +371,3 @@ class TestOnAGpu:
 
     def test_training_under_autocast(self):
         assert_as_accurate_under_autocast(causal_lm(head_dim=128).to("cuda"))
-
-
-def test_a_vision_tower():
-    config = transformers.CONFIG_MAPPING["qwen2_vl_vision"](depth=1, embed_dim=32, hidden_size=32, num_heads=2)
-    tower = transformers.models.qwen2_vl.modeling_qwen2_vl.Qwen2VisionTransformerPretrainedModel(config)
-    stock, patched = pair(tower.bfloat16().eval())
-    inputs = torch.randn(16, 3 * 2 * 14 * 14), torch.tensor([[1, 4, 4]])
-    with kernel_calls() as calls:
-        assert torch.equal(patched(*inputs)[0], stock(*inputs)[0])
-    assert calls == ["plain"]

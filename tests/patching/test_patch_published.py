@@ -8,7 +8,7 @@ import ropekit
 
 transformers = pytest.importorskip("transformers")
 
-from tiny_models import kernel_calls  # noqa: E402
+from watching import kernel_calls  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

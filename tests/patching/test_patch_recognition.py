@@ -10,6 +10,7 @@ import warnings
 import pytest
 import torch
 from torch import nn
+from watching import entries, kernel_calls
 
 import ropekit
 
@@ -66,17 +67,10 @@ def assert_same(ours, theirs):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=0, check_stride=True)
 
 
-def norm_runs(monkeypatch, module, *arguments, **options):
+def norm_runs(module, *arguments, **options):
     """The module's result, and how many norms ran on their own."""
-    runs, forward = [], Norm.forward
-    with monkeypatch.context() as patches:
-        patches.setattr(Norm, "forward", lambda self, x: runs.append(self) or forward(self, x))
+    with entries(Norm.forward) as runs:
         return module(*arguments, **options), len(runs)
-
-
-@pytest.fixture(autouse=True)
-def warn_again():
-    ropekit.backends.warn_slow.cache_clear()
 
 
 @pytest.mark.parametrize("tables", [torch.float16, torch.bfloat16, torch.float32, torch.float64])
@@ -90,12 +84,20 @@ def test_every_pair_of_dtypes_keeps_its_bits_and_result_dtype(dtype, tables):
         assert_same(module(*given), expected)
 
 
-@pytest.mark.parametrize("between, alone", [(None, 0), ("return", 2), ("in place", 2), ("augmented", 2), ("width", 2)])
-def test_a_norm_runs_alone_only_if_its_result_has_another_use(monkeypatch, between, alone):
+@pytest.mark.filterwarnings("error")
+def test_q_and_k_may_differ_in_dtype():
+    module, (q, *others) = Attention(), inputs()
+    expected = module(q.bfloat16(), *others)
+    ropekit.patch(module, fuse_norm=False)
+    assert_same(module(q.bfloat16(), *others), expected)
+
+
+@pytest.mark.parametrize("between, alone", [(None, 0), ("return", 2), ("in place", 2), ("augmented", 2), ("width", 1)])
+def test_a_norm_runs_alone_only_if_its_result_has_another_use(between, alone):
     module, given = Attention(), inputs()
     expected = module(*given, between)
     assert ropekit.patch(module).fused == [""]
-    result, runs = norm_runs(monkeypatch, module, *given, between)
+    result, runs = norm_runs(module, *given, between)
     assert runs == alone and all(type(x) is torch.Tensor for x in result)
     torch.testing.assert_close(result, expected)
 
@@ -110,18 +112,18 @@ def test_later_changes_to_a_norm_count():
     ):
         change(stock), change(module)
         torch.testing.assert_close(module(*given), stock(*given))
-    stock.q_norm = module.q_norm = nn.LayerNorm(16)
+    stock.q_norm = module.q_norm = stock.k_norm = module.k_norm = nn.LayerNorm(16)
     with pytest.warns(ropekit.SlowPathWarning, match="replaced"):
         assert_same(module(*given), stock(*given))
 
 
-def test_a_weight_that_is_no_longer_a_parameter_is_still_used(monkeypatch):
+def test_a_weight_that_is_no_longer_a_parameter_is_still_used():
     module, given = Attention(), inputs()
     expected, weight = module(*given), module.q_norm.weight.detach()
     ropekit.patch(module)
     del module.q_norm.weight
     module.q_norm.weight = weight  # as FSDP1 and DataParallel leave it
-    result, runs = norm_runs(monkeypatch, module, *given)
+    result, runs = norm_runs(module, *given)
     torch.testing.assert_close(result, expected)
     assert runs == 0
 
@@ -152,7 +154,9 @@ def test_torchs_own_rms_norm_is_fused():
 @pytest.mark.parametrize(
     "make_norm",
     [
-        lambda: nn.LayerNorm(16, bias=False),
+        lambda: nn.LayerNorm((2, 16)),
+        lambda: Norm(lambda x, w, eps: w * x.mul_((x.square().mean(-1, keepdim=True) + eps).rsqrt())),
+        lambda: Norm(lambda x, w, eps: w * x * (x.square().mean(3, keepdim=True) + eps).rsqrt()),
         lambda: Norm(lambda x, w, eps: w * x * (x.square().sum(-1, keepdim=True) + eps).rsqrt()),
         lambda: Norm(lambda x, w, eps: w * x / (x.square().mean(-1, keepdim=True).sqrt() + eps)),
         lambda: Norm(lambda x, w, eps: w * x * (x.square().mean((-1, -2), keepdim=True) + eps).rsqrt()),
@@ -160,9 +164,11 @@ def test_torchs_own_rms_norm_is_fused():
     ],
 )
 def test_a_lookalike_norm_is_not_fused(make_norm):
-    module, given = Attention(make_norm), inputs()
-    expected, report = module(*given), ropekit.patch(module)
-    assert report == ropekit.PatchReport(patched=[""], unfused={"": "k_norm is not an RMSNorm"})
+    module, (_, *given) = Attention(make_norm), inputs()
+    given = [given[0] + 1, *given]
+    expected, report = module(*[x.clone() for x in given]), ropekit.patch(module)
+    reason = "q_norm is not an RMSNorm or a LayerNorm over the last axis"
+    assert report == ropekit.PatchReport(patched=[""], unfused={"": reason})
     assert_same(module(*given), expected)
 
 
@@ -196,7 +202,13 @@ def test_a_lookalike_rotation_is_left_alone(lookalike):
 
 
 @pytest.mark.parametrize(
-    "given, options", [(inputs(), {"gain": 2}), (inputs(length=1), {}), (inputs(), {"unsqueeze_dim": -3})]
+    "given, options",
+    [
+        (inputs(), {"gain": 2}),
+        ((*inputs()[:2], *torch.randn(2, 2, 5, 1)), {}),
+        ((*inputs()[:3], torch.randn(1, 5, 16)), {}),
+        (inputs(), {"unsqueeze_dim": -3}),
+    ],
 )
 def test_a_call_that_was_not_probed_goes_to_the_models_own_code(given, options):
     module = Attention()
@@ -287,13 +299,15 @@ def test_what_cannot_be_reached_is_named():
 
 
 def test_bad_arguments_and_models_without_rope():
-    with pytest.warns(UserWarning, match="changed nothing in Linear"):
+    with pytest.warns(UserWarning, match=r"changed nothing in Linear.*ropekit\.Rope or ropekit\.rotate"):
         assert ropekit.patch(nn.Linear(1, 1)) == ropekit.PatchReport()
     for verb in (ropekit.patch, ropekit.unpatch):
         with pytest.raises(TypeError, match=r"model must be a torch\.nn\.Module, got str"):
             verb("Qwen/Qwen3-0.6B")
     with pytest.raises(TypeError, match="fuse_norm"):
         ropekit.patch(Attention(), fuse_norm="no")
+    with pytest.raises(TypeError, match="fuse_projection"):
+        ropekit.patch(Attention(), fuse_projection=1)
 
 
 def test_a_class_put_on_top_of_the_patch_is_not_lost():
@@ -323,10 +337,10 @@ def first_release_pickle(module, version=b"\x01", fuse_norm=pickle.NEWTRUE):
 
 
 @pytest.mark.parametrize("fuse_norm, alone", [(pickle.NEWTRUE, 0), (pickle.NEWFALSE, 2)])
-def test_pickles_of_the_first_release_open(monkeypatch, fuse_norm, alone):
+def test_pickles_of_the_first_release_open(fuse_norm, alone):
     stock, given = Attention(), inputs()
     module = pickle.loads(first_release_pickle(stock, fuse_norm=fuse_norm))
-    result, runs = norm_runs(monkeypatch, module, *given)
+    result, runs = norm_runs(module, *given)
     assert type(module) is not Attention and runs == alone
     torch.testing.assert_close(result, stock(*given))
 
@@ -340,7 +354,7 @@ def test_a_pickle_holds_one_name_of_ropekit():
 
 def test_a_pickle_from_a_later_release_says_so():
     with pytest.raises(RuntimeError, match="upgrade ropekit"):
-        pickle.loads(first_release_pickle(Attention(), version=b"\x02"))
+        pickle.loads(first_release_pickle(Attention(), version=b"\x03"))
 
 
 def test_a_pickle_whose_model_code_has_changed_opens_unpatched(monkeypatch):
@@ -354,10 +368,14 @@ def test_a_pickle_whose_model_code_has_changed_opens_unpatched(monkeypatch):
 @pytest.mark.parametrize(
     "change", [lambda m: setattr(m.k_norm, "tiny", 3.0), lambda m: setattr(m, "k_norm", nn.Identity())]
 )
-def test_norms_that_cannot_share_a_launch_are_not_reported_as_fused(change):
+def test_norms_that_cannot_share_a_launch_get_one_each(change):
     change(module := Attention())
-    report = ropekit.patch(module)
-    assert (report.patched, report.fused) == ([""], []) and "not normalised alike" in report.unfused[""]
+    expected = module(*(given := inputs()))
+    assert ropekit.patch(module) == ropekit.PatchReport(patched=[""], fused=[""])
+    with kernel_calls() as calls:
+        result, runs = norm_runs(module, *given)
+    assert len(calls) == 2 and runs == 0
+    torch.testing.assert_close(result, expected)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")

@@ -9,11 +9,13 @@ import ropekit
 
 transformers = pytest.importorskip("transformers")
 
-from tiny_models import kernel_calls, text_model_types, tiny_model  # noqa: E402
+from tiny_models import text_model_types, tiny_model  # noqa: E402
+from watching import kernel_calls, stated_counts  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-# A complex product may fuse multiply-adds, so no kernel keeps its bits. RoFormer rotates in a static method.
-LEFT_ALONE = {"deepseek_v2", "llama4_text", "roformer"}
+ROW = ("built", "patched", "exact", "fused", "projected")  # the columns of the table in the docs
+# A complex product without a norm, and a function that builds its own tables.
+LEFT_ALONE = {"deepseek_v2", "roformer"}
 
 
 @pytest.fixture
@@ -32,34 +34,37 @@ def run(model):
 
 
 def check(model, stock):
-    """Whether ropekit rotated, and whether it also normalised. Raises if any result is wrong."""
+    """Which of ROW's later words hold. Raises if any result is wrong, or any report untrue."""
     report = ropekit.patch(model, fuse_norm=False)
     exact, calls = run(model)
     assert stock.isfinite().all() and torch.equal(exact, stock), "fuse_norm=False changed the output"
     assert bool(calls) == bool(report.patched) != bool(report.skipped), report
     assert not report.fused and "norm" not in calls
+    found = {"exact"} if calls else set()
 
-    report = ropekit.patch(model)
-    fused, calls = run(model)
-    assert bool(report.fused) == ("norm" in calls), report
-    if not report.fused:
-        assert torch.equal(fused, stock), "the default changed the output without fusing a norm"
-        return bool(calls), False
-    assert fused.dtype == stock.dtype and fused.isfinite().all()
-    # In bfloat16 a last bit can send a token to another expert. float32 leaves no room for a wrong norm to hide in.
-    fused, calls = run(model.float())
-    ropekit.unpatch(model)
-    torch.testing.assert_close(fused, run(model)[0], rtol=2e-4, atol=2e-4)
-    return True, "norm" in calls
+    report = ropekit.patch(model, fuse_projection=True)
+    result, calls = run(model)
+    assert result.dtype == stock.dtype and result.isfinite().all() and bool(calls) == bool(report.patched)
+    assert bool(report.fused) == any("norm" in call for call in calls), report
+    projected = sum("projected" in call for call in calls)  # A listed layer may never rotate.
+    assert bool(projected) == bool(report.projected) and projected >= min(len(report.projected), len(calls)), report
+    if report.fused or report.projected:
+        # In bfloat16 a last bit can send a token to another expert. float32 leaves no room for a wrong norm to hide in.
+        result = run(model.float())[0]
+        ropekit.unpatch(model)
+        torch.testing.assert_close(result, run(model)[0], rtol=2e-4, atol=2e-4)
+    else:
+        assert torch.equal(result, stock), "the output changed though nothing was fused"
+    return found | {word for word in ("patched", "fused", "projected") if getattr(report, word)}
 
 
 def test_every_architecture(deterministic):
-    unbuilt, wrong, patched, fused = {}, {}, set(), set()
+    unbuilt, wrong, found = {}, {}, {}
     names = text_model_types()
     for name in names:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            warnings.filterwarnings("error", ".*a patched model calls")
+            warnings.filterwarnings("error", ".*(a patched model|runs apart|patch again)")
             try:
                 torch.manual_seed(0)
                 model = tiny_model(name).to(DEVICE, torch.bfloat16)
@@ -68,20 +73,15 @@ def test_every_architecture(deterministic):
                 unbuilt[name] = repr(error)[:200]
                 continue
             try:
-                rotated, normed = check(model, stock)
+                found[name] = {"built", *check(model, stock)}
             except Exception as error:
                 wrong[name] = repr(error)[:400]
-                continue
-        patched |= {name} if rotated else set()
-        fused |= {name} if normed else set()
 
-    built = set(names) - unbuilt.keys()
-    print(f"\ntransformers {transformers.__version__} on {DEVICE}: {len(built)} of {len(names)} built, ", end="")
-    print(f"{len(patched)} patched and bit-identical, {len(wrong)} wrong, {len(fused)} with the norm fused")
-    print(f"not built: {unbuilt}")
+    counts = {word: sum(word in words for words in found.values()) for word in ROW}
+    print(f"\ntransformers {transformers.__version__} on {DEVICE}: {counts} of {len(names)}; not built: {unbuilt}")
     assert not wrong, "\n".join(f"{name}: {error}" for name, error in wrong.items())
-    assert built - patched <= LEFT_ALONE
-    if tuple(map(int, transformers.__version__.split(".")[:2])) >= (5, 27):
-        assert len(patched) >= 155 and len(fused) >= 35, unbuilt
-    else:  # Older releases have fewer architectures.
-        assert len(patched) >= 0.9 * len(names) and len(fused) >= 0.18 * len(names), unbuilt
+    assert {name for name, words in found.items() if "patched" not in words} <= LEFT_ALONE
+    if stated := stated_counts("transformers.md", transformers.__version__):
+        assert list(counts.values()) == stated, unbuilt
+    else:  # Other releases have other architectures.
+        assert counts["exact"] >= 0.9 * len(names) and counts["fused"] >= 0.25 * len(names), unbuilt

@@ -1,6 +1,6 @@
 """What the stored files hold. Pickles name these classes, so their names and attributes never change.
 
-A release that introduces a format writes its files once: python tests/stored/subjects.py FOLDER
+A release that introduces a format writes its files once: python tests/stored/subjects.py FOLDER [FORMAT]
 """
 
 import contextlib
@@ -128,6 +128,16 @@ def write(folder):
         main(["bench", "--json", "--quick", "--device", "cpu", "--tokens", "1,16"])
 
 
+def write_format_2(folder):
+    """Only pickles of patched models have a second format."""
+    torch.manual_seed(0)
+    model, inputs = Attention().requires_grad_(False), (torch.randn(1, 3, 16), *torch.randn(2, 1, 3, 8))
+    assert ropekit.patch(model, fuse_projection=True).projected
+    (folder / "patched.pickle").write_bytes(pickle.dumps(model))
+    torch.save({"attention inputs": inputs, "patched": model(*inputs)}, folder / "results.pt")
+
+
 if __name__ == "__main__":
     sys.path.insert(0, str(Path(__file__).parent.parent))
-    __import__("stored.subjects").subjects.write(Path(sys.argv[1]))  # under the name that tests import it by
+    subjects = __import__("stored.subjects").subjects  # under the name that tests import it by
+    (subjects.write_format_2 if sys.argv[2:] == ["2"] else subjects.write)(Path(sys.argv[1]))

@@ -4,69 +4,67 @@ from __future__ import annotations
 
 import functools
 import inspect
-import re
 import warnings
-from dataclasses import dataclass, field
-from types import FunctionType, MethodType
-from typing import Any
+from collections.abc import Mapping
+from types import MethodType
+from typing import Any, NamedTuple
 
+import torch
 from torch import nn
+from torch.compiler import is_compiling, is_dynamo_compiling
 
-from . import norms, recipes, replacement, rewrite
-from .probing import Unrecognised
+from ..backends import warn_slow
+from ..backends.reference.angles import exporting_onnx
+from . import source
+from .fusion import Wishes
+from .probing import Unrecognised, attempt
+from .report import PatchReport
+from .rewrite import Rewriter
+from .targets import is_foreign_to_models
 
 __all__ = ["PatchReport", "patch", "unpatch"]
 
-_ROTATION_NAME = re.compile(r"apply\w*(rotary|rope)", re.IGNORECASE)
-_MARK = "_ropekit_patched"  # on the subclasses made here
-_PICKLE_VERSION = 1
+_MARK = "_ropekit_patch"  # on the subclasses made here
+_PICKLE_VERSION = 2
+_BY_HAND = "You can still call ropekit.Rope or ropekit.rotate in the model's own code"
 
 
-@dataclass
-class PatchReport:
-    """What `patch` did, by the names of `model.named_modules()`.
-
-    Attributes:
-        patched: The modules that now rotate with ropekit.
-        skipped: The modules that rotate but stay as they were, each with the reason.
-        fused: The patched modules whose q/k norm runs inside the rotation, whenever they call both.
-        unfused: With `fuse_norm`, the patched modules that have norms which run apart, each with the reason.
-    """
-
-    patched: list[str] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)
-    fused: list[str] = field(default_factory=list)
-    unfused: dict[str, str] = field(default_factory=dict)
+class _Patch(NamedTuple):
+    stock: Any  # the class's forward
+    copy: Any  # None while a delegate that does not rotate is in place
+    wishes: Wishes
+    delegates: frozenset[str]
 
 
-def patch(model: nn.Module, *, fuse_norm: bool = True) -> PatchReport:
-    """Make one transformers model rotate q and k with ropekit, using the model's own cos and sin.
+def patch(model: Any, *, fuse_norm: bool = True, fuse_projection: bool = False) -> PatchReport:
+    """Make one model rotate q and k with ropekit, using the model's own tables.
 
     Other models, the weights and the state dict do not change. Patching again replaces the earlier patch.
     Warns if nothing was patched.
 
     Args:
-        model: A model or any part of one, on any device.
-        fuse_norm: Also fuse a per-head RMSNorm that comes directly before the rotation. The two then round once
-            and not after each step, so the last bits change. If false, the outputs keep every bit.
+        model: A model or any part of one, on any device; or a pipeline, whose `components` are patched.
+        fuse_norm: Also fuse an RMSNorm or LayerNorm of q and k, where only views and casts lie between it and the
+            rotation. The two then round once and not after each step, so the last bits change.
+        fuse_projection: Also hand the q, k and v `nn.Linear`s to ropekit, which runs them in the rotation's launch
+            where that is faster. The last bits change. With neither option, the outputs keep every bit.
     """
-    if not isinstance(fuse_norm, bool):
-        raise TypeError(f"fuse_norm must be True or False, got {fuse_norm!r}")
+    for name, flag in (("fuse_norm", fuse_norm), ("fuse_projection", fuse_projection)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be True or False, got {flag!r}")
     unpatch(model)
-    report = PatchReport()
-    for name, module in model.named_modules():
-        _patch_module(name, module, fuse_norm, report)
+    report, known_norms = PatchReport(), dict[Any, Any]()
+    for name, module in _modules_of(model).items():
+        _patch_module(name, module, Wishes(fuse_norm, fuse_projection), report, known_norms)
     if not report.patched:
-        reasons = "; ".join(dict.fromkeys(report.skipped.values())) or "none of its modules calls a rotation function"
-        warnings.warn(f"ropekit.patch changed nothing in {type(model).__name__}: {reasons}", stacklevel=2)
+        reasons = "; ".join([*dict.fromkeys(report.skipped.values())][:3]) or "it found no rotation in its code"
+        warnings.warn(f"ropekit.patch changed nothing in {type(model).__name__}: {reasons}. {_BY_HAND}", stacklevel=2)
     return report
 
 
-def unpatch(model: nn.Module) -> None:
-    """Undo `patch`. A model that is not patched stays as it is."""
-    if not isinstance(model, nn.Module):
-        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}")
-    patched = {name: module for name, module in model.named_modules() if hasattr(type(module), _MARK)}
+def unpatch(model: Any) -> None:
+    """Undo `patch`. A model or pipeline that is not patched stays as it is."""
+    patched = {name: module for name, module in _modules_of(model).items() if hasattr(type(module), _MARK)}
     for name, module in patched.items():
         if _MARK not in vars(type(module)):
             raise RuntimeError(f"{name or 'model'} became a {type(module).__name__} after the patch; undo that first")
@@ -74,139 +72,139 @@ def unpatch(model: nn.Module) -> None:
         _become(module, type(module).__bases__[0])
 
 
-def _patch_module(name: str, module: nn.Module, fuse_norm: bool, report: PatchReport) -> None:
+def _modules_of(model: Any) -> dict[str, nn.Module]:
+    parts = {"": model} if isinstance(model, nn.Module) else getattr(model, "components", None)
+    if not isinstance(parts, Mapping):
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}, which is no pipeline either")
+    seen: set[nn.Module] = set()
+    roots = [(prefix, part) for prefix, part in parts.items() if isinstance(part, nn.Module)]
+    return {name: module for prefix, root in roots for name, module in root.named_modules(seen, prefix)}
+
+
+def _patch_module(name: str, module: nn.Module, wishes: Wishes, report: PatchReport, known_norms: Any) -> None:
     cls: Any = type(module)
-    if not hasattr(cls, "forward") or cls.__module__.startswith("ropekit."):  # TorchScript has no Python to copy.
+    stock = getattr(cls, "forward", None)  # TorchScript has no Python to copy.
+    inner = source.unwrapped(stock)
+    if inner is None or is_foreign_to_models(inner) or not inner.__code__.co_argcount:
         return
+    rewriter = Rewriter(wishes, known_norms)
     try:
-        rotations = _rotations(cls)
-        if not rotations:
+        copy = rewriter.copy(stock, {inner.__code__.co_varnames[0]: module})
+        if copy is None:
             return
-        running = vars(module).get("_old_forward" if hasattr(module, "_hf_hook") else "forward")
-        if running is not None and not _is_forward_of(module, running):
-            raise Unrecognised("forward was replaced on this instance")
-        subclass = _subclass(cls, cls.forward, rotations, fuse_norm, ())
-    except Unrecognised as reason:
-        report.skipped[name] = str(reason)
+        if not _reaches_class_forward(module):
+            raise Unrecognised("forward was replaced on this instance; patch before whatever replaces it")
+    except Unrecognised as obstacle:
+        report.skipped[name] = str(obstacle)
         return
-    try:
-        if fuse_norm and (forms := _norm_forms(module, _arities(rotations))):
-            subclass = _subclass(cls, cls.forward, rotations, fuse_norm, forms)
-            report.fused.append(name)
-    except Unrecognised as reason:
-        report.unfused[name] = str(reason)
-    _become(module, subclass)
+    _become(module, _subclass(cls, _Patch(stock, copy, wishes, frozenset(rewriter.delegates))))
     report.patched.append(name)
-
-
-def _rotations(cls: Any) -> tuple[tuple[str, Any], ...]:
-    """The global functions that forward calls and that look, by name or parameters, as if they rotate."""
-    forward = inspect.unwrap(cls.forward)
-    names = rewrite.global_names(forward.__code__) if isinstance(forward, FunctionType) else ()
-    found = tuple(
-        (name, value)
-        for name in names
-        if isinstance(value := forward.__globals__.get(name), (FunctionType, functools.partial, nn.Module))
-        and (_ROTATION_NAME.search(name) or _takes_tables(value))
-    )
-    if not found and (name := _other_rotation(cls)):
-        raise Unrecognised(f"{name} is not a global function that the class's own forward calls")
-    return found
+    report.fused += [name] * rewriter.fused
+    report.projected += [name] * rewriter.projected
+    if reason := rewriter.reason():
+        report.unfused[name] = reason
 
 
 @functools.cache
-def _takes_tables(function: Any) -> bool:
-    return {"cos", "sin"} <= {parameter.name for parameter in recipes.parameters_of(function)}
-
-
-@functools.cache
-def _other_rotation(cls: type) -> str | None:
-    methods = [inspect.unwrap(f) for base in cls.__mro__ for f in vars(base).values() if isinstance(f, FunctionType)]
-    names = [name for method in methods if isinstance(method, FunctionType) for name in method.__code__.co_names]
-    return next(filter(_ROTATION_NAME.search, names), None)
-
-
-def _arities(rotations: Any) -> rewrite.Rotations:
-    return tuple((name, recipes.recognise(function).signature.tensors - 2) for name, function in rotations)
-
-
-def _norm_forms(module: nn.Module, rotations: rewrite.Rotations) -> tuple[tuple[str, norms.NormForm], ...]:
-    children = {name: child for name, child in module.named_children() if not isinstance(child, nn.Identity)}
-    children = {name: child for name, child in children.items() if "norm" in (name + type(child).__name__).lower()}
-    if not children:
-        return ()
-    feeding = rewrite.feeding_modules(inspect.unwrap(type(module).forward).__code__, rotations)
-    forms = []
-    for name in sorted(feeding & {*children}):
-        try:
-            forms.append((name, norms.recognise(children[name])))
-        except Unrecognised as reason:
-            raise Unrecognised(f"{name} {reason}") from None
-    if not forms:
-        raise Unrecognised("no norm's result goes straight into the rotation")
-    kinds = {form.settings(children[name]) for name, form in forms}
-    has_identity = any(isinstance(getattr(module, name, None), nn.Identity) for name in feeding)
-    if (len(kinds) > 1 or has_identity) and all(tensors == 2 for _, tensors in rotations):
-        raise Unrecognised("q and k are rotated together, but are not normalised alike")
-    return tuple(forms)
-
-
-@functools.cache
-def _subclass(cls: type, forward: Any, rotations: Any, fuse_norm: bool, forms: Any) -> type:
-    code, replacements = inspect.unwrap(forward).__code__, {}
-    for name, function in rotations:
-        try:
-            replacements[name] = replacement.stand_in(name, function, recipes.recognise(function))
-        except Unrecognised as reason:
-            raise Unrecognised(f"{name} {reason}") from None
-    if forms:
-        code = rewrite.deferring(code, dict(forms), _arities(rotations))
-        replacements |= {rewrite.SETTLE: norms.settle} | {rewrite.DEFER + name: form.defer for name, form in forms}
+def _subclass(cls: Any, found: _Patch) -> type:
+    def set_attribute(self: nn.Module, name: str, value: Any) -> None:
+        cls.__setattr__(self, name, value)
+        if name in found.delegates and _MARK in vars(type(self)):
+            failure = f"{cls.__name__} no longer rotates with ropekit after a new {name}"
+            if not _patch_anew(self, cls, found.wishes, failure):  # The next one may rotate again.
+                _become(self, _subclass(cls, found._replace(copy=None)))
 
     def reduce(self: nn.Module, protocol: int) -> Any:
         if _MARK not in vars(type(self)):  # A class put on top of the patch, such as FSDP's, would be lost.
             return object.__reduce_ex__(self, protocol)
-        return _revive, (_PICKLE_VERSION, cls, fuse_norm), self.__getstate__()
+        # The oldest format that can hold it, so that as many releases as possible can open the file.
+        wishes = found.wishes
+        arguments = (2, cls, tuple(wishes)) if wishes.fuse_projection else (1, cls, wishes.fuse_norm)
+        return _revive, arguments, self.__getstate__()
 
-    members = {"forward": rewrite.rebuilt(forward, code, replacements), "__reduce_ex__": reduce, _MARK: True}
+    members = {"forward": _entry(cls, found.stock), "__reduce_ex__": reduce, _MARK: found}
+    members |= {"__setattr__": set_attribute} if found.delegates else {}
     # accelerate and FSDP pick modules by the name of their class.
     return type(cls.__name__, (cls,), members | {"__module__": cls.__module__, "__doc__": cls.__doc__})
 
 
-def _is_forward_of(module: nn.Module, method: Any) -> bool:
+@functools.cache
+def _entry(cls: Any, stock: Any) -> Any:
+    """The subclass's forward. A hook may hold on to it, so it asks the module's class what to run."""
+
+    @functools.wraps(stock)
+    def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        found = getattr(type(self), _MARK, None)
+        if found is None or found.copy is None:
+            pass
+        elif cls.forward is not found.stock:
+            if not is_dynamo_compiling():
+                warn_slow(f"{cls.__name__}.forward was replaced after ropekit.patch; patch again")
+        elif is_dynamo_compiling() or not (is_compiling() or torch.jit.is_tracing()) or not _needs_own_code():
+            return found.copy(self, *args, **kwargs)
+        return cls.forward(self, *args, **kwargs)
+
+    vars(forward)[_MARK] = True
+    return forward
+
+
+def _needs_own_code() -> bool:
+    """Neither ONNX nor TorchScript can hold a kernel, and the model's code is what they are known to take."""
+    if torch.jit.is_tracing() and not exporting_onnx():
+        warn_slow("jit.trace cannot see into a kernel")
+    return torch.jit.is_tracing() or exporting_onnx()
+
+
+def _patch_anew(module: nn.Module, cls: Any, wishes: Wishes, failure: str) -> bool:
+    _become(module, cls)
+    _patch_module("", module, wishes, report := PatchReport(), {})
+    if not report.patched:
+        warnings.warn(f"{failure}: {report.skipped.get('', 'it no longer calls a rotation function')}", stacklevel=3)
+    return bool(report.patched)
+
+
+def _is_bound(module: nn.Module, method: Any, patched_only: bool = False) -> bool:
     """Whether it is the class's forward, patched or not."""
-    cls = type(module)
-    forwards = [cls.forward, *[sub.forward for sub in cls.__subclasses__() if _MARK in vars(sub)]]
-    return isinstance(method, MethodType) and method.__self__ is module and method.__func__ in forwards
+    if not isinstance(method, MethodType) or method.__self__ is not module:
+        return False
+    return _MARK in vars(method.__func__) or (not patched_only and method.__func__ is type(module).forward)
+
+
+def _reaches_class_forward(module: nn.Module) -> bool:
+    """Whether a call will get to the subclass's forward. A hook that came after an earlier patch still leads there."""
+    running = vars(module).get("_old_forward" if hasattr(module, "_hf_hook") else "forward")
+    if running is None or _is_bound(module, running):
+        return True
+    return _is_bound(module, attempt(inspect.unwrap, running, stop=inspect.ismethod), patched_only=True)
 
 
 def _become(module: nn.Module, cls: Any) -> None:
     """Change the class, and the bound copies of forward that accelerate leaves on an instance."""
-    bound = [name for name in ("forward", "_old_forward") if _is_forward_of(module, vars(module).get(name))]
-    module.__class__ = cls
+    bound = [name for name in ("forward", "_old_forward") if _is_bound(module, vars(module).get(name))]
+    object.__setattr__(module, "__class__", cls)
     vars(module).update({name: MethodType(cls.forward, module) for name in bound})
 
 
-def _revive(version: int, cls: type, fuse_norm: bool) -> nn.Module:
-    """Pickles name this function, and hold nothing else of ropekit: its name and these arguments must never change."""
+def _revive(version: int, cls: type, options: Any) -> nn.Module:
+    """Pickles name this function, and hold nothing else of ropekit: its name and these arguments must never change.
+
+    `options` is fuse_norm in format 1, and (fuse_norm, fuse_projection) in format 2.
+    """
     if version > _PICKLE_VERSION:
         raise RuntimeError(f"this model was pickled by a later ropekit (patch format {version}); upgrade ropekit")
-    return object.__new__(_awaiting_state(cls, fuse_norm))
+    return object.__new__(_awaiting_state(cls, Wishes(options, False) if version == 1 else Wishes(*options)))
 
 
 _revive.__module__ = "ropekit.integrations.transformers"  # where every release has it
 
 
 @functools.cache
-def _awaiting_state(cls: type, fuse_norm: bool) -> Any:
+def _awaiting_state(cls: type, wishes: Wishes) -> Any:
     """A class whose instances turn into `cls`, and are patched anew, once they have their submodules."""
 
     def set_state(self: nn.Module, state: dict[str, Any]) -> None:
         self.__class__ = cls
         self.__setstate__(state)
-        _patch_module("", self, fuse_norm, report := PatchReport())
-        if not report.patched:
-            reason = report.skipped.get("", "it no longer calls a rotation function")
-            warnings.warn(f"a patched {cls.__name__} was restored without ropekit: {reason}", stacklevel=2)
+        _patch_anew(self, cls, wishes, f"a patched {cls.__name__} was restored without ropekit")
 
     return type(cls.__name__, (cls,), {"__setstate__": set_state, "__module__": cls.__module__})

@@ -1,181 +1,219 @@
-"""Copy a forward method so that it calls other functions. The original is never changed."""
+"""Make a copy of a function that calls stand-ins. This is the only place where code is changed.
+
+                                              held = []
+    q = self.q_norm(q).transpose(1, 2)        q = normalise(held, self.q_norm, q).transpose(1, 2)
+    k = self.k_norm(k).transpose(1, 2)   ->   k = normalise(held, self.k_norm, k).transpose(1, 2)
+    q, k = apply_rope(q, k, cos, sin)         q, k = rotate(held, apply_rope, q, k, cos, sin)
+                                              finish_all(held)
+    return attend(q, k)                       return attend(tensor_of(held, q), tensor_of(held, k))
+
+A helper that holds a rotation is copied in the same way, and called through a stand-in too.
+"""
 
 from __future__ import annotations
 
 import ast
-import dis
 import functools
-import inspect
-import itertools
-from collections.abc import Collection
-from types import CellType, CodeType, FunctionType
-from typing import Any
+from copy import deepcopy
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from .probing import Unrecognised, attempt
+from . import rotations, scope, source, stand_ins
+from .deferred import tensor_of, tensors_of
+from .fusion import Fusion, Wishes, choose
+from .probing import Unrecognised
+from .stand_ins import StandIn
+from .targets import Target, Targets, is_function
+from .work import finish_all
 
-SETTLE, DEFER = "_settle", "_defer_"  # what the rewritten code calls; DEFER is followed by a norm's name
-Rotations = tuple[tuple[str, int], ...]  # each function's name, and how many tensors it rotates
-_serials = itertools.count()
+MAX_DEPTH = 4
+HELD = "_ropekit_held"
+_INEXACT = "{} can be matched only to a rounding, like any complex product, so it is taken only with its norm: {}"
+
+
+@dataclass
+class Rewriter:
+    """Copies the functions of one module, and collects what the report says of it."""
+
+    wishes: Wishes
+    known_norms: dict[Any, Any]
+    fused: bool = False
+    projected: bool = False
+    why_not_fused: str = ""
+    why_not_projected: str = ""
+    delegates: set[str] = field(default_factory=set)
+    _callers: list[Any] = field(default_factory=list)
+
+    def reason(self) -> str:
+        """Why some of what was wished for runs apart from the rotation."""
+        norm = self.why_not_fused * (self.wishes.fuse_norm and not self.fused)
+        projection = f"not projected: {self.why_not_projected}" * (self.wishes.fuse_projection and not self.projected)
+        return "; ".join(filter(None, (norm, projection)))
+
+    def copy(self, function: Any, known: dict[str, Any]) -> Any:
+        """None if it does not rotate. `known` holds the arguments that are the same on every call."""
+        inner = source.unwrapped(function)
+        if inner is None or inner in self._callers or len(self._callers) > MAX_DEPTH:
+            return None
+        parsed = scope.read(inner)
+        if parsed is None or not {"locals", "eval", "exec"}.isdisjoint(parsed.reads):
+            is_lambda = inner.__name__ == "<lambda>" and self._callers
+            return None if is_lambda else self._copy_without_source(function, inner)
+        self._callers.append(inner)
+        try:
+            targets = Targets(scope.Scope(parsed, known), self.copy)
+        finally:
+            self._callers.pop()
+        self.delegates |= targets.delegates
+        if not targets.live:
+            return None
+
+        fusion = choose(targets, self.wishes, self.known_norms)
+        for target in targets.live:
+            if target.kind != "helper" and not target.value.is_exact() and not fusion.norms:
+                why = (fusion.why_not_norms or "it has none") if self.wishes.fuse_norm else "fuse_norm is off"
+                raise Unrecognised(_INEXACT.format(target.name, why))
+        self.fused |= bool(fusion.norms)
+        self.projected |= bool(fusion.projections)
+        self.why_not_fused = fusion.why_not_norms or self.why_not_fused
+        self.why_not_projected = fusion.why_not_projections
+        return _copy(function, parsed, _changes(parsed, targets, fusion))
+
+    def _copy_without_source(self, function: Any, inner: Any) -> Any:
+        """A global rotation can still be replaced, by its name."""
+        values = {name: inner.__globals__.get(name) for name in source.global_names(inner.__code__)}
+        found = [
+            rotations.of_function(inner, name, value)
+            for name, value in values.items()
+            if is_function(value) and rotations.looks_like_one(name, value)
+        ]
+        missing = source.NO_SOURCE.format(inner.__name__)
+        names_one = any(map(scope.ROTATION_NAME.search, source.names_in(inner.__code__)))
+        if not all(each.is_exact() for each in found) or (names_one and not found):
+            raise Unrecognised(missing)
+        if not found:
+            return None
+        self.why_not_fused = missing * any("norm" in name for name in inner.__code__.co_names)
+        self.why_not_projected = missing
+        return _renaming_copy(function, tuple(found))
+
+
+class _Changes(NamedTuple):
+    """Nodes go by their place in `ast.walk`. Modules with equal changes share one copy."""
+
+    calls: tuple[tuple[int, StandIn, bool], ...]  # and whether the stand-in needs the callee
+    expressions: tuple[tuple[int, tuple[int, ...]], ...]  # and their operands
+    references: tuple[tuple[int, StandIn], ...]
+    computed: frozenset[int]  # expressions whose value must become a tensor
+    barriers: frozenset[int]
+    variables: frozenset[str]
+
+
+def _changes(parsed: scope.Function, targets: Targets, fusion: Fusion) -> _Changes:
+    flow, place = fusion.flow, {node: index for index, node in enumerate(parsed.nodes)}
+    calls, expressions, references = [], [], []
+    for node, target in targets.items():
+        if target.kind == "reference":
+            references.append((place[node], _at_once(target.value)))
+        elif stand_in := _stand_in(node, target, fusion):
+            is_own = target.kind == "expression" or targets.scope.nested(getattr(node, "func", None))
+            calls.append((place[node], stand_in, not is_own))
+        if target.kind == "expression":
+            expressions.append((place[node], tuple(place[operand] for operand in target.operands)))
+    reads = [node for name in flow.variables for node in parsed.reads[name] if isinstance(node.ctx, ast.Load)]
+    computed, barriers = (
+        frozenset(place[node] for node in nodes) for nodes in ({*flow.deferring, *reads} - flow.kept, flow.barriers)
+    )
+    return _Changes(tuple(calls), tuple(expressions), tuple(references), computed, barriers, frozenset(flow.variables))
+
+
+def _stand_in(node: ast.AST, target: Target, fusion: Fusion) -> StandIn | None:
+    if target.kind in ("rotation", "expression"):
+        return target.value.stand_in(exact_only=not fusion.norms)
+    if target.kind == "helper":
+        return target.value
+    if node not in fusion.flow.guarded:
+        return None
+    defers = node in fusion.flow.deferring
+    if target.kind == "norm" and target.name in fusion.forms:
+        return stand_ins.for_norm(fusion.forms[target.name], defers)
+    if target.kind == "identity":
+        return stand_ins.for_identity
+    return stand_ins.for_projection if defers else stand_ins.for_submodule
 
 
 @functools.cache
-def global_names(code: CodeType) -> tuple[str, ...]:
-    """The names that the code uses as globals and as nothing else."""
-    uses = [(step.argval, step.opname) for step in dis.get_instructions(code) if step.opcode in dis.hasname]
-    others = {name for name, opname in uses if opname != "LOAD_GLOBAL"}
-    return tuple(dict.fromkeys(name for name, _ in uses if name not in others))
+def _at_once(rotation: rotations.Rotation) -> Any:
+    """A stand-in with the function's own signature, which puts nothing off."""
+    stand_in = rotation.stand_in(exact_only=True)
 
+    def rotate(*args: Any, **kwargs: Any) -> Any:
+        held: list[Any] = []
+        return tensors_of(held, stand_in(held, None, *args, **kwargs))
 
-def rebuilt(function: Any, code: CodeType, replacements: dict[str, Any]) -> FunctionType:
-    """`function` under its decorators, running `code` with some globals replaced.
-
-    Replacements join the function's module under new names, since torch.compile's guards look globals up there.
-    """
-    inner, closure = getattr(function, "__wrapped__", None), getattr(function, "__closure__", None) or ()
-    if inner is None:
-        serial = next(_serials)
-        renamed = {name: f"_ropekit_{serial}_{name}" for name in replacements}
-        function.__globals__.update({renamed[name]: value for name, value in replacements.items()})
-        own_code = code.replace(co_names=tuple(renamed.get(name, name) for name in code.co_names))
-    else:
-        holds = [attempt(getattr, cell, "cell_contents") is inner for cell in closure]
-        if not any(holds):
-            raise Unrecognised("forward has a decorator that cannot be copied")
-        inner, own_code = rebuilt(inner, code, replacements), function.__code__
-        closure = tuple(CellType(inner) if held else cell for cell, held in zip(closure, holds, strict=True))
-    copy: Any = FunctionType(own_code, function.__globals__, function.__name__, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    functools.update_wrapper(copy, function)
-    del copy.__wrapped__
-    if inner is not None:
-        copy.__wrapped__ = inner
-    return copy
+    return rotate
 
 
 @functools.cache
-def feeding_modules(code: CodeType, rotations: Rotations) -> set[str]:
-    """Each `name` for which `self.name(x)` can reach a rotation with nothing but transposes in between."""
-    found: set[str] = set()
-
-    def follow(block: list[ast.stmt], held: set[tuple[str, str]]) -> set[tuple[str, str]]:
-        for statement in block:
-            if isinstance(statement, ast.If):
-                held = follow(statement.body, held) | follow(statement.orelse, held)
-                continue
-            if not _is_transposed(statement):
-                rotated = {getattr(node, "id", None) for node in _passed_on(statement, rotations)}
-                if rotated <= dict(held).keys():
-                    found.update(module for variable, module in held if variable in rotated)
-                used = {node.id for node in ast.walk(statement) if isinstance(node, ast.Name)}
-                held = {(variable, module) for variable, module in held if variable not in used}
-            if made := _module_result(statement, code):
-                held = held | {made[:2]}
-        return held
-
-    follow(_function_in(_parse(code)).body, set())
-    return found
+def _renaming_copy(function: Any, found: tuple[rotations.Rotation, ...]) -> Any:
+    return source.rebuilt(function, source.unwrapped(function).__code__, {each.name: _at_once(each) for each in found})
 
 
-def deferring(code: CodeType, norms: Collection[str], rotations: Rotations) -> CodeType:
-    """The same code, where `q = self.norm(x)` puts off the norm and any use but a transpose or a rotation runs it."""
-    tree = _parse(code)
-    variables, kept = set(), set()
-    for statement in _branches(_function_in(tree).body):
-        kept.update(_passed_on(statement, rotations))
-        if (made := _module_result(statement, code)) and made[1] in norms:
-            variable, norm, call = made
-            variables.add(variable)
-            call.func, call.args = ast.Name(DEFER + norm, ast.Load()), [call.func, *call.args]
-    if variables & set(code.co_cellvars):
-        raise Unrecognised("forward uses a norm's result in a nested function")
-
-    def settled(name: str) -> ast.expr:
-        value = ast.Call(ast.Name(SETTLE, ast.Load()), [ast.Name(name, ast.Load())], [])
-        return ast.NamedExpr(ast.Name(name, ast.Store()), value)
-
-    class Settle(ast.NodeTransformer):
-        def visit_Name(self, node: ast.Name) -> ast.expr:
-            is_use = node.id in variables and isinstance(node.ctx, ast.Load) and node not in kept
-            return settled(node.id) if is_use else node
-
-        def visit_AugAssign(self, node: ast.AugAssign) -> list[Any]:
-            name = getattr(node.target, "id", "")
-            return [ast.Expr(settled(name))] * (name in variables) + [self.generic_visit(node)]
-
-    rewritten = attempt(_compile, ast.fix_missing_locations(Settle().visit(tree)), code)
-    if rewritten is None:
-        raise Unrecognised("forward uses a norm's result in a comprehension")
-    return rewritten
+@functools.cache
+def _copy(function: Any, parsed: scope.Function, changes: _Changes) -> Any:
+    tree = deepcopy(parsed.tree)
+    transformer = _Transformer(list(ast.walk(tree)), changes)
+    transformer.generic_visit(tree)
+    tree.body.insert(0, ast.copy_location(ast.Assign([ast.Name(HELD, ast.Store())], ast.List([], ast.Load())), tree))
+    return source.rebuilt(function, source.compiled(tree, parsed.function.__code__), transformer.names)
 
 
-def _parse(code: CodeType) -> ast.Module:
-    """The method's source, inside a class so that `super()` compiles as it did."""
-    try:
-        lines, first = inspect.getsourcelines(code)
-        tree = ast.increment_lineno(ast.parse("class _:\n" + "".join(lines)), first - 2)
-        if _outline(_compile(tree, code)) == _outline(code):
-            return tree
-    except (OSError, SyntaxError, StopIteration):
-        pass
-    raise Unrecognised("the source of forward is missing, or is not that of the running code")
+class _Transformer(ast.NodeTransformer):
+    def __init__(self, nodes: list[Any], changes: _Changes) -> None:
+        self.names: dict[str, Any] = {}  # the globals that the new code needs
+        self.calls = {nodes[place]: rest for place, *rest in changes.calls}
+        self.operands = {nodes[place]: [nodes[each] for each in operands] for place, operands in changes.expressions}
+        self.references = {nodes[place]: stand_in for place, stand_in in changes.references}
+        self.computed = {nodes[place] for place in changes.computed}
+        self.barriers = {nodes[place] for place in changes.barriers}
+        self.variables = changes.variables
+
+    def visit(self, node: Any) -> Any:
+        if node in self.operands:
+            new: Any = self._call(self.calls[node][0], ast.Constant(None), *map(self.visit, self.operands[node]))
+        elif node in self.references:
+            new = self._name(self.references[node])
+        else:
+            new = self.generic_visit(node)
+        if node in self.calls and node not in self.operands:
+            stand_in, needs_callee = self.calls[node]
+            new = self._call(stand_in, node.func if needs_callee else ast.Constant(None), *node.args)
+            new.keywords = node.keywords
+        elif _is_type_as(node) and self._is_variable(node.args):
+            new.func.attr = "to"  # A real tensor's type_as would not take a `Deferred`.
+            node.args = [ast.Attribute(node.args[0], name, ast.Load()) for name in ("device", "dtype")]
+        if node in self.computed:
+            new = self._call(tensors_of if node in self.calls else tensor_of, ast.copy_location(new, node))
+        if not isinstance(node, ast.stmt):
+            return new if new is node else ast.copy_location(new, node)
+
+        before: list[Any] = [ast.Expr(self._call(finish_all))] if node in self.barriers else []
+        if isinstance(node, ast.AugAssign) and self._is_variable([node.target]):
+            name = node.target.id  # type: ignore[union-attr]
+            before.append(ast.Assign([ast.Name(name, ast.Store())], self._call(tensor_of, ast.Name(name, ast.Load()))))
+        return [*[ast.copy_location(each, node) for each in before], new]
+
+    def _is_variable(self, nodes: list[Any]) -> bool:
+        return len(nodes) == 1 and getattr(nodes[0], "id", None) in self.variables
+
+    def _name(self, value: Any) -> ast.Name:
+        known = [name for name, each in self.names.items() if each is value]
+        self.names[name := known[0] if known else f"_{value.__name__}_{len(self.names)}"] = value
+        return ast.Name(name, ast.Load())
+
+    def _call(self, function: Any, *arguments: ast.expr) -> ast.Call:
+        return ast.Call(self._name(function), [ast.Name(HELD, ast.Load()), *arguments], [])
 
 
-def _function_in(tree: Any) -> ast.FunctionDef:
-    return tree.body[0].body[0]
-
-
-def _compile(tree: ast.Module, like: CodeType) -> CodeType:
-    code = compile(tree, like.co_filename, "exec", dont_inherit=True)
-    for name in ("_", like.co_name):
-        code = next(const for const in code.co_consts if isinstance(const, CodeType) and const.co_name == name)
-    return code
-
-
-def _outline(code: CodeType) -> tuple[Any, ...]:
-    numbers = [const for const in code.co_consts if isinstance(const, (int, float))]
-    return code.co_names, code.co_varnames, code.co_freevars, numbers
-
-
-def _branches(block: list[ast.stmt]) -> list[ast.stmt]:
-    """The statements under nothing but `if`. In a `with`, a norm could run under another autocast or grad mode."""
-    nested = [_branches(each.body + each.orelse) if isinstance(each, ast.If) else [each] for each in block]
-    return list(itertools.chain.from_iterable(nested))
-
-
-def _variable(statement: Any) -> str | None:
-    """The one plain name that a statement assigns."""
-    assigns_one = isinstance(statement, ast.Assign) and len(statement.targets) == 1
-    return getattr(statement.targets[0], "id", None) if assigns_one else None
-
-
-def _untransposed(node: Any) -> Any:
-    while _is_method_call(node, 2) and node.func.attr == "transpose":
-        node = node.func.value
-    return node
-
-
-def _is_method_call(node: Any, arguments: int) -> bool:
-    is_call = isinstance(node, ast.Call) and isinstance(node.func, ast.Attribute)
-    return is_call and len(node.args) == arguments and not node.keywords and ast.Starred not in map(type, node.args)
-
-
-def _is_transposed(statement: Any) -> bool:
-    """Whether it is `q = q.transpose(a, b)`."""
-    return _variable(statement) is not None and getattr(_untransposed(statement.value), "id", 0) == _variable(statement)
-
-
-def _module_result(statement: Any, code: CodeType) -> tuple[str, str, ast.Call] | None:
-    """The variable, module and call of `q = self.module(x)`, with or without transposes."""
-    variable = _variable(statement)
-    call: Any = variable and _untransposed(statement.value)
-    if variable and _is_method_call(call, 1) and getattr(call.func.value, "id", None) == code.co_varnames[0]:
-        return variable, call.func.attr, call
-    return None
-
-
-def _passed_on(statement: Any, rotations: Rotations) -> list[ast.expr]:
-    """The expressions in a statement that can do with a deferred value: a rotation's q and k, or what is transposed."""
-    if _is_transposed(statement):
-        return [_untransposed(statement.value)]
-    call = _untransposed(statement.value) if isinstance(statement, (ast.Assign, ast.Return)) else None
-    return call.args[: dict(rotations).get(getattr(call.func, "id", ""), 0)] if isinstance(call, ast.Call) else []
+def _is_type_as(node: Any) -> bool:
+    return isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "type_as"
