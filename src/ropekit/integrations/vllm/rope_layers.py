@@ -1,19 +1,22 @@
-"""A vLLM plugin: with ROPEKIT_VLLM=1, vLLM's RoPE layers rotate with ropekit, from their own tables."""
+"""vLLM's RoPE layers whose arithmetic ropekit knows, and replacements for those that are built outside an engine."""
 
 from __future__ import annotations
 
-import importlib
-import os
+import contextlib
+import logging
+import pkgutil
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from .. import axes
-from ..compat._shared import Sections
-from ..compat.vllm._forward import rotate_copies, rotate_in_place, sections_of
+from ... import axes
+from ...compat._shared import Sections
+from ...compat.vllm._forward import rotate_copies, rotate_in_place, sections_of
+from . import private
 
-__all__ = ["register"]
+logger = logging.getLogger(private.LOGGER)
 
 
 class _Layer:
@@ -58,37 +61,50 @@ _LAYERS = {
 }
 
 
-def register() -> None:
-    """The entry point, which vLLM calls in each of its processes. It does nothing unless ROPEKIT_VLLM is 1."""
-    switch = os.environ.get("ROPEKIT_VLLM", "")
-    if switch in ("", "0"):
-        return
-    if switch != "1":
-        raise ValueError(f"ROPEKIT_VLLM is {switch!r}, expected 1 or 0")
-    from vllm import envs
-    from vllm.logger import init_logger
-    from vllm.model_executor.custom_op import CustomOp, op_registry_oot
+def is_known(layer: object) -> bool:
+    return _mixin_of(layer) is not None
 
-    # vLLM keys its compile cache on these, and hands them to Ray workers. Otherwise a graph compiled with the plugin
-    # would be reused without it, and the reverse.
-    envs.environment_variables["ROPEKIT_VLLM"] = lambda: switch
-    logger = init_logger("vllm.plugins.ropekit")
-    routed = []
+
+def sections(layer: Any, positions: Tensor) -> Sections | None:
+    """How a known layer shares its pairs among the axes of these positions."""
+    return _mixin_of(layer)._sections(layer, positions)
+
+
+def _mixin_of(layer: object) -> Any:
+    if isinstance(layer, _Layer):
+        return type(layer)
+    return _LAYERS.get(private.class_path(layer).removeprefix(f"{private.ROPE_PACKAGE}."))
+
+
+def replace() -> dict[str, type]:
+    """Have vLLM build ropekit's layers in place of its own. Returns the new classes by name."""
+    from vllm.model_executor.custom_op import CustomOp
+
+    made = {}
     for path, mixin in _LAYERS.items():
         module, name = path.split(".")
-        if name in op_registry_oot:
-            if not issubclass(op_registry_oot[name], _Layer):
-                logger.warning("ropekit leaves %s alone: %s already replaces it", name, op_registry_oot[name])
+        if (other := private.replaced_layers.get(name)) is not None:
+            if not issubclass(other, _Layer):
+                logger.warning("ropekit leaves %s alone: %s already replaces it", name, other)
             continue
         try:
-            original = getattr(importlib.import_module(f"vllm.model_executor.layers.rotary_embedding.{module}"), name)
+            original = pkgutil.resolve_name(f"{private.ROPE_PACKAGE}.{module}:{name}")
         except (ImportError, AttributeError) as error:
             logger.warning("ropekit cannot find %s in this vLLM: %s", name, error)
             continue
-        replacement: Any = type(f"Ropekit{name}", (mixin, original), {"__module__": __name__})
+        replacement: Any = type(f"Ropekit{name}", (mixin, original), {"__module__": __package__})
         CustomOp.register_oot(replacement, name=name)
         replacement.name = original.name  # register_oot renames it, which would hide it from `custom_ops`
-        globals()[replacement.__name__] = replacement  # where pickle looks for it
-        routed.append(name)
-    if routed:
-        logger.info("ropekit runs these RoPE layers: %s", ", ".join(routed))
+        made[replacement.__name__] = replacement
+    return made
+
+
+@contextlib.contextmanager
+def withheld() -> Iterator[None]:
+    """An engine gets vLLM's own layers. A rotation that is not fused is faster where Inductor can see into it."""
+    registry = private.replaced_layers
+    ours = {name: registry.pop(name) for name, cls in list(registry.items()) if issubclass(cls, _Layer)}
+    try:
+        yield
+    finally:
+        registry.update(ours)

@@ -1,0 +1,30 @@
+"""A vLLM plugin: with ROPEKIT_VLLM=1, all between a layer's qkv projection and its attention is one launch.
+
+docs/vllm.md follows the mechanism from end to end, and says which file does what.
+"""
+
+from __future__ import annotations
+
+import os
+
+__all__ = ["register"]
+
+
+def register() -> None:
+    """The entry point, which vLLM calls in each of its processes. It does nothing unless ROPEKIT_VLLM is 1."""
+    if not _switch("ROPEKIT_VLLM", default=False):
+        return
+    projects = _switch("ROPEKIT_VLLM_PROJECTION", default=True)
+    from . import engine, private, rope_layers
+
+    private.add_setting("ROPEKIT_VLLM", "1")
+    private.add_setting("ROPEKIT_VLLM_PROJECTION", str(int(projects)))
+    if engine.watch_workers(projects):
+        globals().update(rope_layers.replace())  # where pickle looks for them
+
+
+def _switch(name: str, default: bool) -> bool:
+    value = os.environ.get(name, "")
+    if value not in ("", "0", "1"):
+        raise ValueError(f"{name} is {value!r}, expected 1 or 0")
+    return value == "1" if value else default

@@ -1,0 +1,39 @@
+"""A platform on which vLLM's GPU wheel runs on a CPU: its own runner and attention, in Triton's interpreter."""
+
+import torch
+from vllm.platforms.cpu import CpuPlatform
+
+_missing_ops = torch.library.Library("_C", "FRAGMENT")
+_missing_ops.define("init_cpu_memory_env(int[] nodes) -> ()")
+_missing_ops.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
+
+
+class Interpreted(CpuPlatform):
+    import_kernels = register_triton_kernel_overrides = classmethod(lambda cls: None)
+
+    @classmethod
+    def has_device_capability(cls, capability, device_id=0):
+        return True  # vLLM's cache write asks before it takes FP8.
+
+    @classmethod
+    def get_attn_backend_cls(cls, *args, **kwargs):
+        return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
+
+    @classmethod
+    def get_device_communicator_cls(cls):
+        return "vllm.distributed.device_communicators.base_device_communicator.DeviceCommunicatorBase"
+
+    @classmethod
+    def check_and_update_config(cls, config):
+        """A CPU engine would be compiled as one graph. This one is split and cached, as on a GPU."""
+        compilation = config.compilation_config
+        kept = {name: getattr(compilation, name) for name in ("mode", "backend", "ir_enable_torch_wrap")}
+        super().check_and_update_config(config)
+        vars(compilation).update(kept, compile_sizes=[])
+        config.parallel_config.worker_cls = "cpu_worker.Worker"
+
+    @classmethod
+    def pre_register_and_update(cls, parser=None):
+        from vllm.model_executor.models import registry
+
+        registry._run_in_subprocess = lambda inspect: inspect()  # It would import vLLM again for each architecture.
