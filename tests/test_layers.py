@@ -59,3 +59,10 @@ def test_patching_imports_none_of_the_libraries_that_it_patches():
 )
 def test_private_names_stay_in_one_file(pattern):
     assert {name for name, path in MODULES.items() if re.search(pattern, path.read_text())} <= {"ropekit.call.private"}
+
+
+def test_the_plugin_keeps_vllms_private_names_in_one_file():
+    public = {"vllm", "vllm.model_executor.custom_op", "vllm.model_executor.custom_op.CustomOp"}
+    users = {name for name in MODULES for other in IMPORTS[name] - public if other.startswith("vllm")}
+    users |= {name for name, path in MODULES.items() if re.search(r'"vllm[.:]|ops\.vllm\.', path.read_text())}
+    assert {name for name in users if ".integrations" in name} == {"ropekit.integrations.vllm.private"}

@@ -13,7 +13,14 @@ import torch
 from ..plans import choice
 from .text import table
 
-SWITCHES = ("ROPEKIT_BACKEND", "ROPEKIT_CHECK", "ROPEKIT_PDL", "ROPEKIT_VLLM", "TRITON_INTERPRET")
+SWITCHES = (
+    "ROPEKIT_BACKEND",
+    "ROPEKIT_CHECK",
+    "ROPEKIT_PDL",
+    "ROPEKIT_VLLM",
+    "ROPEKIT_VLLM_PROJECTION",
+    "TRITON_INTERPRET",
+)
 
 
 def describe() -> str:

@@ -15,10 +15,8 @@ def register() -> None:
     if not _switch("ROPEKIT_VLLM", default=False):
         return
     projects = _switch("ROPEKIT_VLLM_PROJECTION", default=True)
-    from . import engine, private, rope_layers
+    from . import engine, rope_layers
 
-    private.add_setting("ROPEKIT_VLLM", "1")
-    private.add_setting("ROPEKIT_VLLM_PROJECTION", str(int(projects)))
     if engine.watch_workers(projects):
         globals().update(rope_layers.replace())  # where pickle looks for them
 

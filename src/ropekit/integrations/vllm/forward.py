@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from ...call.private import assume_constant_result
+from ...compat.vllm._forward import table_of
 from . import operators, private
 from .private import attend, encode_layer_name
 from .prologue import variant
@@ -59,7 +60,7 @@ def _forward(module: Any, *args: Any, **kwargs: Any) -> Any:
         qkv = torch.ops.ropekit.vllm_project.default(*projection, layer.head_size)
     else:
         projection, qkv = (None, None, None), _result(linear(hidden))
-    angles = given[TABLES] if parts.rope is None else (given[POSITIONS], getattr(module, parts.rope).cos_sin_cache)
+    angles = given[TABLES] if parts.rope is None else (given[POSITIONS], table_of(getattr(module, parts.rope), qkv))
     weights = [
         None if name is None else private.norm_weight(getattr(module, name)) for name in (parts.q_norm, parts.k_norm)
     ]

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import pkgutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -34,6 +34,7 @@ _NAMES = {
     "replaced_layers": "vllm.model_executor.custom_op:op_registry_oot",
     "settings": "vllm.envs:environment_variables",
 }
+NEEDED_AT_START = ("WorkerBase", "replaced_layers", "settings")
 ROPE_PACKAGE = f"{_LAYERS}.rotary_embedding"
 _CACHE_WRITE = "vllm::unified_kv_cache_update"
 # They keep k beside v, as [pages, heads, page_size, 2 * head_size], and read both from there alone.
@@ -70,11 +71,15 @@ def mismatch() -> str | None:
 
     if not vllm.__version__.startswith(f"{RELEASE}."):
         return f"this is vLLM {vllm.__version__}, and ropekit knows the attention layer of {RELEASE}"
-    for name, path in _NAMES.items():
+    return missing(_NAMES)
+
+
+def missing(names: Iterable[str]) -> str | None:
+    for name in names:
         try:
             _find(name)
         except (ImportError, AttributeError):
-            return f"this vLLM has no {path.replace(':', '.')}"
+            return f"this vLLM has no {_NAMES[name].replace(':', '.')}"
     return None
 
 

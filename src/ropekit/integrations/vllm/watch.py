@@ -16,9 +16,9 @@ from ...patching.probing import Unrecognised
 
 # fmt: off
 _MOVES = {
-    "get", "size", "dim", "getitem", "view", "view_as", "reshape", "flatten", "unflatten", "squeeze", "unsqueeze",
-    "transpose", "permute", "split", "chunk", "unbind", "narrow", "cat", "concat", "stack", "repeat_interleave",
-    "contiguous", "to", "type_as", "float", "neg",
+    "get", "size", "dim", "len", "numel", "getitem", "view", "view_as", "reshape", "flatten", "unflatten", "squeeze",
+    "unsqueeze", "transpose", "permute", "split", "chunk", "unbind", "narrow", "cat", "concat", "stack",
+    "repeat_interleave", "contiguous", "to", "type_as", "float", "neg",
 }
 # fmt: on
 _ARITHMETIC = {"add", "sub", "mul"}
