@@ -21,7 +21,8 @@ lint: .venv/installed
 	$(BIN)/pip install -q --no-deps timm  # Its torchvision would bring another torch. The tests do without.
 	touch $@
 
-# The plugin's tests need vLLM's real layers. vLLM pins another torch, so it stays out of .venv.
+# The plugin's tests run a real vLLM engine. vLLM pins another torch, so it stays out of .venv.
 .vllm/installed: tests/requirements-vllm.txt | .venv/installed
-	$(BIN)/pip install -q --upgrade --no-deps --target .vllm -r $<
+	rm -rf .vllm
+	$(BIN)/pip install -q --no-deps --target .vllm -r $<
 	touch $@

@@ -1,5 +1,7 @@
 """A platform on which vLLM's GPU wheel runs on a CPU: its own runner and attention, in Triton's interpreter."""
 
+import os
+
 import torch
 from vllm.platforms.cpu import CpuPlatform
 
@@ -30,6 +32,7 @@ class Interpreted(CpuPlatform):
         kept = {name: getattr(compilation, name) for name in ("mode", "backend", "ir_enable_torch_wrap")}
         super().check_and_update_config(config)
         vars(compilation).update(kept, compile_sizes=[])
+        os.environ["VLLM_WORKER_MULTIPROC_METHOD"] = "fork"  # A new process would import vLLM again.
         config.parallel_config.worker_cls = "cpu_worker.Worker"
 
     @classmethod

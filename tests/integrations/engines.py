@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import logging
+import types
 from unittest import mock
 
 import torch
@@ -32,7 +34,7 @@ ARGUMENTS = dict(
     enable_prefix_caching=False,
     kernel_config={"enable_jit_warmup": False},
 )
-PROMPTS, STEPS = [list(range(3, 21)), [40, 9, 77]], 3  # The first takes two pages.
+PROMPTS, STEPS = [list(range(3, 21)), [40, 9, 57]], 3  # The first takes two pages.
 
 
 def saved_model(folder, model_type, **changes):
@@ -102,3 +104,26 @@ def counted():
         mock.patch.object(triton_attn, "triton_reshape_and_cache_flash", counting("vllm", write)),
     ):
         yield counts
+
+
+def unfuse(llm):
+    """Give each module of an eager engine its own forward back."""
+    for module in llm.apply_model(lambda model: [*model.modules()])[0]:
+        if fusion := vars(module).pop("ropekit_fusion", None):
+            module.forward = types.MethodType(fusion.proof.forward, module)
+
+
+@contextlib.contextmanager
+def plugin_log():
+    """The plugin's lines, as they come."""
+    lines, logger = [], logging.getLogger("vllm.plugins.ropekit")
+
+    def note(record):  # A filter, since vLLM drops handlers when it sets up its logging.
+        lines.append(record.getMessage())
+        return True
+
+    logger.addFilter(note)
+    try:
+        yield lines
+    finally:
+        logger.removeFilter(note)

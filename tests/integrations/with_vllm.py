@@ -1,16 +1,18 @@
-"""Tests that import vLLM. test_vllm.py runs them; to do so by hand: PYTHONPATH=.vllm pytest tests/with_vllm.py"""
+"""vLLM's RoPE layers outside an engine. test_vllm.py runs these tests."""
 
 import copy
 
 import pytest
 import torch
 from eager import assert_same, randn
+from engines import plugin_log
 from torch.testing import assert_close
 from vllm import envs, plugins
 from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
 from vllm.model_executor.custom_op import CustomOp, op_registry_oot
 from vllm.model_executor.layers import rotary_embedding as real
 from vllm.model_executor.layers.rotary_embedding.ernie45_vl_rope import Ernie4_5_VLRotaryEmbedding
+from vllm.v1.worker.worker_base import WorkerBase
 
 from ropekit.compat import vllm as ours
 
@@ -54,6 +56,7 @@ def fresh_vllm(config, monkeypatch):
     monkeypatch.delenv("ROPEKIT_VLLM", raising=False)
     monkeypatch.setattr(envs, "environment_variables", dict(envs.environment_variables))
     monkeypatch.setattr(plugins, "plugins_loaded", False)
+    monkeypatch.setattr(WorkerBase, "__init__", WorkerBase.__init__)
     with set_current_vllm_config(config):
         yield
     op_registry_oot.clear()
@@ -119,6 +122,13 @@ def test_the_plugin_is_found_and_changes_nothing_by_itself():
     plugins.load_general_plugins()
     assert not op_registry_oot and envs.compile_factors() == factors
     assert type(real.get_rope(HEAD, LENGTH)) is real.RotaryEmbedding
+
+
+def test_the_plugin_stands_back_if_it_cannot_find_the_workers(switch_on, monkeypatch):
+    monkeypatch.delattr("vllm.v1.worker.worker_base.WorkerBase")
+    with plugin_log() as log:
+        switch_on()
+    assert not op_registry_oot and log[0].endswith("this vLLM has no vllm.v1.worker.worker_base.WorkerBase")
 
 
 def test_the_plugin_gets_its_own_compile_cache(switch_on):
