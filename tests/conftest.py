@@ -1,5 +1,6 @@
 import importlib.util
 import os
+import sys
 import warnings
 from unittest import mock
 
@@ -63,3 +64,18 @@ def device(request):
     with ropekit.use_backend(request.param), warnings.catch_warnings():
         warnings.filterwarnings("ignore", category=RuntimeWarning, module="triton")  # NumPy on masked-off lanes
         yield torch.device("cuda" if GPU and request.param == "triton" else "cpu")
+
+
+@pytest.fixture(scope="session")
+def timm():
+    """Its models need nothing of torchvision, which has no build for every torch."""
+    if importlib.util.find_spec("torchvision"):
+        return pytest.importorskip("timm")
+    parts = ("", ".ops", ".ops.misc", ".transforms", ".transforms.functional", ".datasets")
+    stand_ins = {f"torchvision{part}": mock.MagicMock(FrozenBatchNorm2d=torch.nn.BatchNorm2d) for part in parts}
+    sys.modules.update(stand_ins)
+    try:
+        return pytest.importorskip("timm")
+    finally:
+        for name in stand_ins:
+            del sys.modules[name]

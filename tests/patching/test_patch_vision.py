@@ -3,8 +3,6 @@
 import copy
 import importlib
 import importlib.util
-import sys
-from unittest import mock
 
 import pytest
 import torch
@@ -78,21 +76,6 @@ def test_the_tower_of_a_language_model(transformers, family, name, fused):
     tower = getattr(importlib.import_module(f"transformers.models.{family}.modeling_{family}"), name)(config)
     grid = torch.tensor([[1, 4, 4]])
     check(tower, lambda model, dtype: model(torch.randn(16, 3 * 2 * 14 * 14, dtype=dtype), grid)[0], 1, fused)
-
-
-@pytest.fixture(scope="module")
-def timm():
-    """Its models need nothing of torchvision, which has no build for every torch."""
-    if importlib.util.find_spec("torchvision"):
-        return pytest.importorskip("timm")
-    parts = ("", ".ops", ".ops.misc", ".transforms", ".transforms.functional", ".datasets")
-    stand_ins = {f"torchvision{part}": mock.MagicMock(FrozenBatchNorm2d=torch.nn.BatchNorm2d) for part in parts}
-    sys.modules.update(stand_ins)
-    try:
-        return pytest.importorskip("timm")
-    finally:
-        for name in stand_ins:
-            del sys.modules[name]
 
 
 @pytest.mark.parametrize(
