@@ -52,7 +52,7 @@ class Layers:
 def contenders(x: Workload) -> dict[str, Rotation]:
     calls = jobs.ours(x) | rivals(x) | {"Inductor": compiled(x)}
     calls.pop("Liger", None)  # It cannot rotate the projection's own output without a copy.
-    return calls | {"Rope again": calls["Rope"]}
+    return calls | {"Rope again": calls["Rope"], "Rope, PDL": jobs.always_dependent(calls["Rope"])}
 
 
 def prepare(case: tuple[str, int]) -> Callable[[], list[Row]]:

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from typing import Any
+from unittest import mock
 
 import torch
 
 from ropekit.cli import workload
 from ropekit.cli.workload import Job, Rotation, Shape, Workload
+from ropekit.plans import cache
 
 TOLERANCE = 0.03  # of the largest value; passes bfloat16 tables and float32 angles, and fails any wrong angle
 
@@ -89,6 +93,18 @@ def ours(x: Workload) -> dict[str, Rotation]:
     """`rotate` gets a table in q's dtype, or float32 rows as diffusion models have them."""
     calls = {"rotate": workload.with_table(x, torch.float32 if x.job.angles == "by token" else x.dtype)}
     return calls if x.job.angles == "by head" else {"Rope": workload.rope(x), **calls}
+
+
+def always_dependent(call: Rotation) -> Rotation:
+    """The same call as with ROPEKIT_PDL=1, which is read when a plan is made."""
+    plans: dict[Any, Any] = {}
+
+    def dependent(i: int) -> Any:
+        asking = contextlib.nullcontext() if plans else mock.patch.dict(os.environ, ROPEKIT_PDL="1")
+        with asking, mock.patch.object(cache, "_plans", plans):
+            return call(i)
+
+    return dependent
 
 
 def checked(x: Workload, calls: dict[str, Rotation]) -> tuple[dict[str, Rotation], dict[str, str]]:

@@ -36,7 +36,11 @@ CASES += [Case("shapes", name, job, TOKENS) for name, job in (jobs.FITTED | jobs
 
 
 def contenders(case: Case, x: Workload) -> dict[str, Rotation]:
-    return jobs.ours(x) | ({"torch.compile": compiled(x)} if case.part == "norms" else rivals(x))
+    ours = jobs.ours(x)
+    if case.part == "norms":
+        return ours | {"torch.compile": compiled(x)}
+    small = ours if x.tokens <= CACHED_TOKENS else {}
+    return ours | {f"{name}, PDL": jobs.always_dependent(call) for name, call in small.items()} | rivals(x)
 
 
 def race(case: Case, tokens: int) -> Row:

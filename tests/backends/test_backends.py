@@ -59,3 +59,17 @@ def test_the_norms_backward_without_weights_has_more_blocks_for_more_tokens(monk
         with ropekit.use_backend("triton"):
             ropekit.Rope(128)(q, None, torch.arange(tokens), norm=ropekit.QKNorm(None, None))[0].backward(q.detach())
     assert blocks[3] == 100 * blocks[1]
+
+
+@pytest.mark.parametrize(("switch", "expected"), [("", [False, False, True]), ("1", [True, True, True])])
+def test_only_large_launches_are_dependent_unless_all_are_asked_to_be(monkeypatch, switch, expected):
+    launch, dependent = pytest.importorskip("ropekit.backends.triton.launch"), []
+    if torch.cuda.is_available():
+        pytest.skip("watches the interpreter's launches")
+    monkeypatch.setenv("ROPEKIT_PDL", switch)
+    monkeypatch.setattr("ropekit.plans.cache._plans", {})
+    monkeypatch.setattr(launch, "_interpreted", lambda *arguments: dependent.append(arguments[-1]) or no_launch)
+    for tokens in (2, 256, 2048):
+        with ropekit.use_backend("triton"):
+            ropekit.Rope(128)(torch.empty(tokens, 40, 128, dtype=torch.bfloat16), None, torch.arange(tokens))
+    assert dependent == expected

@@ -150,8 +150,14 @@ def chain_inputs(tokens, seed):
     return [t.cuda() for t in (q, torch.arange(tokens) % 50, angles.cos(), angles.sin())]
 
 
+@pytest.fixture(params=["", "1"])
+def dependent_launch(request, monkeypatch):
+    monkeypatch.setenv("ROPEKIT_PDL", request.param)
+    monkeypatch.setattr("ropekit.plans.cache._plans", {})
+
+
 @pytest.mark.parametrize("tokens", [1, 40, 3000])
-def test_long_chains_of_dependent_launches(tokens):
+def test_long_chains_of_dependent_launches(tokens, dependent_launch):
     ours, expected, graph = chain_inputs(tokens, 0), chain_inputs(tokens, 0), torch.cuda.CUDAGraph()
     chain(*ours, 150)
     with torch.cuda.graph(graph):  # A replay leaves no gap between kernels.
@@ -164,7 +170,7 @@ def test_long_chains_of_dependent_launches(tokens):
     assert_same(ours, expected)
 
 
-def test_norm_weights_written_by_the_previous_launch_are_seen():
+def test_norm_weights_written_by_the_previous_launch_are_seen(dependent_launch):
     rope, positions = Rope(128), torch.arange(1, 9).cuda()
 
     def run(q, weight, pause):

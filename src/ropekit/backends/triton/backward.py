@@ -6,7 +6,7 @@ import triton.language as tl
 from .access import at_head, heads_that_exist, load_heads, rows_of, store_heads
 from .angles import coefficients, load_constants, load_positions
 from .casts import widen
-from .ordering import let_next_start, wait_for_inputs
+from .ordering import wait_for_inputs
 from .spec import Angles, SideArguments, Strided, Tokens
 from .steps import add, load_parameters, mean_of, multiply, rotate, standardise, statistics, weighted
 
@@ -41,7 +41,6 @@ def _norm_backward(
     index, head, live = rows_of(chunk, block, tokens, H, S)
     constants = load_constants(angles, index, live, S)
     wait_for_inputs((), tokens, S)
-    let_next_start("loaded", S)
     parameters = load_parameters(side, head, H, S)
     nothing = load_heads(at_head(side.x, index, head), side.x.strides[1], live & False, S.reads_adjacent, H, S)
     sums: tl.tuple = ()

@@ -92,18 +92,18 @@ class DriverKernel:
         self.several_devices = torch.cuda.device_count() > 1
         self.threads, self.shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared
         self.cluster, self.first_attribute = cluster, _CLUSTER if cluster > 1 else _DEPENDENT
-        self.attributes = (cluster > 1) + bool(compiled.metadata.launch_pdl)
+        self.waits = bool(compiled.metadata.launch_pdl)  # whether its code waits for the previous kernel
         packer = struct.Struct(f"{_HEADER}{parameters}q{8 * SCRATCH_POINTERS}x")
         self.pack_into, self.size = packer.pack_into, packer.size - _PARAMETERS
         self.buffer_type = ctypes.c_uint64 * (packer.size // 8)
 
-    def bind(self, blocks: int, stream: int, values: Sequence[int]) -> Launch:
+    def bind(self, blocks: int, stream: int, values: Sequence[int], dependent: bool) -> Launch:
         """The buffer is never written again, so threads can share the launch."""
         buffer = self.buffer_type()
-        base = ctypes.addressof(buffer)
+        base, attributes = ctypes.addressof(buffer), (self.cluster > 1) + (dependent and self.waits)
         self.pack_into(
             buffer, 0,
-            blocks, 1, 1, self.threads, 1, 1, self.shared, stream, base + self.first_attribute, self.attributes,
+            blocks, 1, 1, self.threads, 1, 1, self.shared, stream, base + self.first_attribute, attributes,
             _CLUSTER_DIMENSION, self.cluster, 1, 1,
             _PROGRAMMATIC_STREAM_SERIALIZATION, 1,
             _BUFFER_POINTER, base + _PARAMETERS, _BUFFER_SIZE, base + _SIZE, _END,

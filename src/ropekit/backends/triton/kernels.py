@@ -6,7 +6,7 @@ import triton.language as tl
 from .access import at_head, at_slot, at_token, heads_that_exist, load_heads, load_span, rows_of, store_span
 from .angles import coefficients, first_angle_reads, load_constants, load_positions
 from .casts import from_fp8, narrow
-from .ordering import issue_loads, let_next_start, wait_for_inputs
+from .ordering import issue_loads, wait_for_inputs
 from .spec import Angles, SideArguments, Tokens
 from .steps import finish, load_parameters, rotate
 
@@ -81,7 +81,6 @@ def _forward(
     angle: tl.tuple = ()
     if H.pairs > 0:
         angle = coefficients(angles, constants, positions, index, head, lives, DTYPE, H, S)
-    let_next_start("loaded", S)
     if H.fence:
         tl.debug_barrier()
 
@@ -109,7 +108,6 @@ def _rotate_two_tensors(
     parts = [load_span(at_head(x, index, head), x.strides[1], live, 0, H.pairs, S.vector) for x in (q.x, k.x)]
     positions = load_positions(angles, index, live, S)
     angle = coefficients(angles, constants, positions, index, head, (live,), DTYPE, H, S)
-    let_next_start("loaded", S)
     parts = rotate(parts, angle[0], S.transpose, DTYPE, S)
     if H.fence:
         tl.debug_barrier()

@@ -26,7 +26,7 @@ MAX_HEAD_DIM = 8192
 MAX_POSITION_AXES = 16  # The code for each is written out. Models have up to 4.
 MAX_VALUES_ACROSS_HEADS = 32_768  # They must fit one block's registers. MiniMax-M2 has 6144.
 MAX_STAGED_BYTES = 96 * 1024  # of shared memory, which every NVIDIA card since Ampere has
-Starter = Callable[[int, int, Sequence[int]], Launch]  # blocks, stream, the parameters' values
+Starter = Callable[[int, int, Sequence[int], bool], Launch]  # blocks, stream, parameters, whether dependent
 
 _interpreter_lock = threading.Lock()
 _failures: dict[torch.device, str] = {}  # the first of each device, so that one warning covers them all
@@ -45,6 +45,7 @@ class Launcher:
             raise PastLimit(f"the GPU kernel takes at most {MAX_POSITION_AXES} position axes")
         self.layout = layout
         self.constants = {name: constant(*typed, layout.device) for name, typed in host_constants(layout).items()}
+        self._dependent_from = tiles.fewest_dependent_tokens(layout)
         self._addresses = slice(1, 1 + len(layout.views))
         self._kernels: dict[tuple[int, ...], list[tuple[float, TileKernel]]] = {}
 
@@ -58,7 +59,7 @@ class Launcher:
         blocks = (numbers[kernel.chunks] or -(-tokens // kernel.group)) * kernel.blocks
         if blocks > kernel.most_blocks:
             raise ValueError(f"{tokens} tokens need {blocks} blocks, more than one launch can have; split the call")
-        return kernel.start(blocks, stream, kernel.arrange(numbers))
+        return kernel.start(blocks, stream, kernel.arrange(numbers), tokens >= self._dependent_from)
 
     def _compile(self, key: tuple[int, ...]) -> list[tuple[float, TileKernel]]:
         """Every size's tile at once, so that no later token count stalls a server or a graph capture."""
@@ -114,7 +115,7 @@ class TileKernel:
 
 
 def _through_triton(
-    program: Program, compiled: Any, device: torch.device, blocks: int, stream: int, values: Sequence[int]
+    program: Program, compiled: Any, device: torch.device, blocks: int, stream: int, values: Sequence[int], _: bool
 ) -> Launch:
     remaining = iter(values)
     arguments = program.filled(lambda _: next(remaining))
@@ -126,7 +127,7 @@ def _through_triton(
     return launch
 
 
-def _interpreted(program: Program, blocks: int, stream: int, values: Sequence[int]) -> Launch:
+def _interpreted(program: Program, blocks: int, stream: int, values: Sequence[int], _: bool) -> Launch:
     import numpy
     from triton.runtime.interpreter import TensorHandle
 

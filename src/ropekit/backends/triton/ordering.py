@@ -24,14 +24,7 @@ def wait_for_inputs(first_reads: tl.tuple, tokens: Tokens, S: tl.constexpr) -> N
                 1,
             )
         tl.extra.cuda.gdc_wait()
-    let_next_start("start", S)
-
-
-@triton.jit
-def let_next_start(POINT: tl.constexpr, S: tl.constexpr) -> None:
-    """The next kernel's blocks may then start, and wait in their turn. Without this, they start as ours end."""
-    if S.pdl and S.trigger == POINT:
-        tl.extra.cuda.gdc_launch_dependents()
+        tl.extra.cuda.gdc_launch_dependents()  # The next kernel's blocks may start too, and wait in their turn.
 
 
 @triton.jit

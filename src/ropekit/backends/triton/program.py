@@ -271,7 +271,9 @@ def _spec(
         math.gcd(vector, layout.start(lead), 2 * pairs if source == destination == "interleaved" else pairs), 1
     )
     matmul = _matmul_spec(layout, tile.matmul) if tile.matmul else None
-    is_simple = not (options.subtract_mean or options.after_rotation or layout.is_backward())
+    # A wide matmul tile would spill its registers over the sums of a head's several parts.
+    crowded = matmul is not None and matmul.shares == 1 and 2 * pairs < layout.sides[lead].shape[-1]
+    is_simple = not (options.subtract_mean or options.after_rotation or layout.is_backward() or crowded)
     spec = Spec(
         first=sides[0],
         second=sides[1] if len(sides) > 1 else None,
@@ -284,7 +286,6 @@ def _spec(
         positions_first=tile.positions_first,
         keeps_table=tile.keeps_table and capability >= 80,
         stages=tile.stages if capability >= 80 else 1,
-        trigger=tile.trigger,
         small_index=small_index,
         vector=max(vector, 2) if interleaved else vector,
         pair_vector=max(vector // 2, 1) if interleaved else vector,
@@ -312,7 +313,7 @@ def _spec(
         after_rotation=options.after_rotation,
         sums_in_place=not options.across_heads and not is_simple,
         nvidia=capability > 0,
-        pdl=capability >= 90 and tile.trigger != "off" and os.environ.get("ROPEKIT_PDL") != "0",
+        pdl=capability >= 90 and os.environ.get("ROPEKIT_PDL") != "0",
         native_fp8=capability >= 89,
         pairs_floats=capability >= 100,
         interpreted=target is None,

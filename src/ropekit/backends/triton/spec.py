@@ -60,7 +60,6 @@ class Spec:
     positions_first: bool
     keeps_table: bool
     stages: int
-    trigger: str
     small_index: bool  # whether a token's number fits 32 bits
     vector: int  # elements in a thread's access
     pair_vector: int  # the same, for accesses that take one element of each pair

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import NamedTuple
 
 from triton import next_power_of_2
@@ -31,7 +32,6 @@ class Tile(NamedTuple):
     by_head: bool = False  # whether blocks finish a head before the next, and not a token
     keeps_table: bool = False  # whether L2 is asked to keep the positions and their rows for the next layer
     stages: int = 1  # in a kernel with a loop, how many steps' operands are on their way at once
-    trigger: str = "start"  # when the next kernel may begin to launch
     matmul: Matmul | None = None
 
 
@@ -43,13 +43,9 @@ def tiles_for(layout: Layout) -> list[tuple[float, Tile]]:
         return [(math.inf, _across_heads(layout))]
     if layout.is_backward():
         return [(math.inf, Tile(4, 32, stages=3) if layout.options.subtract_mean else Tile(4, 16))]
-    views, widths = layout.views, widths_read(layout)
+    views, tokens_a_mb = layout.views, _tokens_a_mb(layout)
     (name, x), cos = next(iter(layout.sides.items())), views.get("cos")
-    width = widths.get(name, 0)
-    token_bytes = (
-        sum(layout.sides[side].shape[-2] * next_power_of_2(widths[side]) for side in widths) * x.dtype.itemsize
-    )
-    tokens_a_mb = MB / max(token_bytes, 1)
+    width = widths_read(layout).get(name, 0)
     looked_up, has_axes = cos is not None and "positions" in views, layout.options.axes is not None
     padded, head_major = width != next_power_of_2(width), _is_head_major(layout)
 
@@ -83,6 +79,21 @@ def tiles_for(layout: Layout) -> list[tuple[float, Tile]]:
         most = math.inf if cos is None else 10 * MB / (2 * cos.shape[1] * cos.dtype.itemsize)
         tiles.append((most, large._replace(by_head=True)))
     return tiles if tiles[-1][0] == math.inf else [*tiles, (math.inf, large)]
+
+
+def fewest_dependent_tokens(layout: Layout) -> float:
+    """From where on a launch may start before the previous kernel has ended.
+
+    cuBLAS never lets it start early, and after a matmul the permission alone costs a small call 0.3 µs.
+    """
+    if os.environ.get("ROPEKIT_PDL") == "1":
+        return 0
+    return math.inf if "hidden" in layout.views else 8 * _tokens_a_mb(layout)
+
+
+def _tokens_a_mb(layout: Layout) -> float:
+    values = sum(layout.sides[side].shape[-2] * next_power_of_2(width) for side, width in widths_read(layout).items())
+    return MB / max(values * next(iter(layout.sides.values())).dtype.itemsize, 1)
 
 
 def _for_projection(layout: Layout) -> list[tuple[float, Tile]]:
