@@ -18,7 +18,9 @@ def test_the_kernels_compile(target):
     kernels = json.loads(subprocess.check_output(command, env=environment))
     assert len(kernels) == 11 and all(kernel["binary"] for kernel in kernels.values())
     # This is read in the machine code, since an assembler may fuse what the PTX keeps apart. AMD's sine uses them.
-    unfused = ["table"] + ["computed", "norm", "across heads", "shift", "projection"] * target.startswith("sm")
+    unfused = ["table"] + ["computed", "norm", "across heads", "shift"] * target.startswith("sm")
+    if target.startswith("sm") and target != "sm_75":  # There the matmul itself is made of them.
+        unfused.append("projection")
     assert {name: kernels[name]["fused"] for name in unfused} == dict.fromkeys(unfused, 0)
     if not target.startswith("sm"):
         return
