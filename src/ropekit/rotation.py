@@ -157,13 +157,13 @@ def run_with_steps(
             norm.across_heads,
             norm.after_rotation,
         )
-        describe, tensors = _with_norm, (norm.q_weight, norm.k_weight, norm.q_bias, norm.k_bias, *tensors)
+        describe, tensors = _with_norm, (norm.q_weight, norm.k_weight, norm.q_bias, norm.k_bias) + tensors
     if store is not None:
         if not isinstance(store, Store):
             raise TypeError(f"store must be a ropekit.Store or None, got {type(store).__name__}")
         keep_k = bool(store.keep_k)
         describe, settings = _with_store, (describe, settings, keep_k)
-        tensors = (store.v, store.k_cache, store.v_cache, store.slots, store.k_scale, store.v_scale, *tensors)
+        tensors = (store.v, store.k_cache, store.v_cache, store.slots, store.k_scale, store.v_scale) + tensors
     if out is None and out_scale is None:
         new = run(describe, settings, tensors)
         return (q, k if keep_k else None) if inplace else new

@@ -114,5 +114,6 @@ def _same_types(path: str, value: Any, scope: dict[str, Any]) -> list[str]:
     scope[name := f"c{len(scope)}"] = value if isinstance(value, tuple) else type(value)
     if not isinstance(value, tuple):
         return [f"type({path}) is {name}"]
-    checks = [check for index, item in enumerate(value) for check in _same_types(f"{path}[{index}]", item, scope)]
-    return checks if path == "s" or not checks else [f"({path} is {name} or {' and '.join(checks)})"]
+    own = path if path == "s" else f"s{name}"
+    checks = [check for index, item in enumerate(value) for check in _same_types(f"{own}[{index}]", item, scope)]
+    return checks if path == "s" or not checks else [f"(({own} := {path}) is {name} or {' and '.join(checks)})"]
