@@ -17,7 +17,7 @@ PROLOGUE = "ropekit::vllm_prologue"
 
 
 def prologue_projects(hidden: Tensor, matrix: Tensor, bias: Tensor | None, head_size: int) -> bool:
-    return kernel_wins(hidden, (matrix,), (bias,), head_size, ())
+    return kernel_wins(hidden, (matrix,), (bias,), head_size, (), packed=True)
 
 
 def _project(hidden: Tensor, matrix: Tensor, bias: Tensor | None, head_size: int) -> Tensor:
