@@ -4,7 +4,7 @@
     whole           the same for all of a model
     generate        wall time of eager `generate`, for 16 tokens after 32
     train           wall time of an eager forward and backward pass on 2 x 2048 tokens
-    train-compiled  the same with each layer compiled
+    train-compiled  the same with each layer compiled; also on six layers of Qwen3-8B, where the host has time to spare
     logits          published weights: each variant's error against float32, on a prompt and on single tokens
 
 The variants are stock, `patch`, `fuse_projection`, one packed PyTorch matmul for q, k and v without ropekit, and
@@ -49,11 +49,12 @@ CASES = [Case("decode", name, (each,)) for name in MODELS for each in (*PATCHES,
 CASES += [Case("whole", name, (each,), is_slow=True) for name in MAIN for each in PATCHES]
 CASES += [Case("logits", "SmolLM2-135M", PATCHES), Case("generate", MAIN[0], PATCHES)]
 CASES += [Case(part, MAIN[0], (each,)) for part in ("train", "train-compiled") for each in TRAINERS]
+CASES += [Case("train-compiled", "Qwen3-8B", (each,)) for each in TRAINERS]
 
 
 def built(case: Case, settings: Settings) -> Any:
     cls, sizes, layers, vocabulary = MODELS[case.model]
-    if case.part == "decode":
+    if case.part == "decode" or case[:2] == ("train-compiled", "Qwen3-8B"):
         layers, vocabulary = 6, 1024
     if settings.tiny:
         sizes, layers, vocabulary = (64, 96, 4, 2, 32), 1 if case.part == "decode" else 3, 1024

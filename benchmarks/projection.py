@@ -3,7 +3,7 @@
     python benchmarks/projection.py --json FILE
 
 The weights take turns, so they do not stay in L2. As in a model, a small kernel makes the hidden states before each
-call; its own time is taken off. The limit is the time of reading the weights at the speed of a large sum.
+call; its own time is taken off. The limit is the best of three kernels that only read the weights.
 """
 
 from __future__ import annotations
@@ -17,6 +17,8 @@ from unittest import mock
 import harness
 import torch
 import torch.nn.functional as F
+import triton
+import triton.language as tl
 from harness import GPU, Row
 
 from ropekit.call.call import Call, Options
@@ -25,7 +27,7 @@ from ropekit.cli.workload import COLD_BYTES, EPS, Job, Shape, Workload, formula
 from ropekit.torch_ops import projection
 from ropekit.torch_ops.router import run
 
-TOKENS = (1, 4, 16, 32, 64, 128, 256, 2048)
+TOKENS = (1, 4, 16, 32, 64, 128, 256, 512, 2048)
 
 
 class Model(NamedTuple):
@@ -35,6 +37,7 @@ class Model(NamedTuple):
     head_dim: int
     norm: bool = False
     bias: bool = False
+    rotary_dim: int | None = None
 
 
 TUNED = {
@@ -44,18 +47,24 @@ TUNED = {
     "Llama-3.2-1B": Model(2048, 32, 8, 64),
     "Llama-70B": Model(8192, 64, 8, 128),
 }
-MODELS = TUNED | {"Qwen2.5-7B": Model(3584, 28, 4, 128, bias=True), "Gemma-3-4B": Model(2560, 8, 4, 256, norm=True)}
+MODELS = TUNED | {
+    "Qwen2.5-7B": Model(3584, 28, 4, 128, bias=True),
+    "Gemma-3-4B": Model(2560, 8, 4, 256, norm=True),
+    "GLM-4.5": Model(5120, 96, 8, 128, norm=True, bias=True, rotary_dim=64),
+}
+READ_WORDS = (2048, 4096, 8192)
 
 
 def describe(normed: bool, q: Any, k: Any, cos: Any, sin: Any, q_weight: Any = None, k_weight: Any = None) -> Call:
     """As `patch` describes a transformers model's rotation."""
-    options = Options(eps=EPS if normed else None, stepwise=not normed)
+    options = Options(rotary_dim=cos.shape[-1], eps=EPS if normed else None, stepwise=not normed)
     return Call(options, q, k, cos, sin, q_weight=q_weight, k_weight=k_weight)
 
 
 class Problem:
     def __init__(self, model: Model, tokens: int, sets: int | None = None) -> None:
-        job = Job(Shape(model.q_heads, model.k_heads, model.head_dim, model.head_dim), norm=() if model.norm else None)
+        shape = Shape(model.q_heads, model.k_heads, model.head_dim, model.rotary_dim or model.head_dim)
+        job = Job(shape, norm=() if model.norm else None)
         self.x = x = Workload(job, tokens, GPU, sets=1)
         self.model, self.sizes = (
             model,
@@ -111,15 +120,27 @@ class Problem:
         }
 
 
-def read_us_a_byte() -> float:
-    values = torch.rand(2**28, device=GPU)
-    return medians({"": graph_clock(lambda _: values.sum(), 1, 4)}, 5)[""] / values.nbytes
+@triton.jit
+def read_kernel(words, WORDS: tl.constexpr):
+    total = tl.sum(tl.load(words + tl.program_id(0) * WORDS + tl.arange(0, WORDS)))
+    tl.store(words, total, total == 123_456_789)  # All but never, and yet the loads must stay.
+
+
+def read(weights: torch.Tensor, words: int) -> None:
+    read_kernel[(weights.nbytes // 4 // words,)](weights.view(torch.int32), words, num_warps=8)
+
+
+def limit(problem: Problem) -> float:
+    clocks = {str(n): problem.clock(lambda i, n=n: read(problem.weights[i], n)) for n in READ_WORDS}
+    return min(problem.times(clocks).values())
 
 
 def prepare(name: str) -> Callable[[], list[Row]]:
     for tokens in TOKENS[:2]:
         for call in Problem(MODELS[name], tokens, 1).contenders().values():
             call(0)
+    for words in READ_WORDS:
+        read(torch.zeros(2**14, device=GPU), words)
 
     def measure(tokens: int, read_us: float) -> Row:
         problem = Problem(MODELS[name], tokens)
@@ -133,11 +154,11 @@ def prepare(name: str) -> Callable[[], list[Row]]:
             "model": name,
             "tuned": name in TUNED,
             "tokens": tokens,
-            "limit": round(read_us * problem.bytes, 2),
+            "limit": read_us,
             "us": times,
         }
 
-    return lambda: [measure(tokens, read_us) for read_us in [read_us_a_byte()] for tokens in TOKENS]
+    return lambda: [measure(tokens, read_us) for read_us in [limit(Problem(MODELS[name], 1))] for tokens in TOKENS]
 
 
 if __name__ == "__main__":
