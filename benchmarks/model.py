@@ -46,7 +46,7 @@ MAIN, PATCHES = ("Qwen3-0.6B", "Llama-8B"), ("stock", "patch", "fuse_projection"
 TRAINERS = ("stock", "patch", *["Liger"] * bool(importlib.util.find_spec("liger_kernel")))
 
 CASES = [Case("decode", name, (each,)) for name in MODELS for each in (*PATCHES, *["packed"] * (name in MAIN))]
-CASES += [Case("whole", name, (each,), is_slow=True) for name in MAIN for each in PATCHES]
+CASES += [Case("whole", name, (each,), is_slow=True) for name in MAIN for each in PATCHES[::2]]
 CASES += [Case("logits", "SmolLM2-135M", PATCHES), Case("generate", MAIN[0], PATCHES)]
 CASES += [Case(part, MAIN[0], (each,)) for part in ("train", "train-compiled") for each in TRAINERS]
 CASES += [Case("train-compiled", "Qwen3-8B", (each,)) for each in TRAINERS]
