@@ -137,8 +137,8 @@ def run(prepare: Prepare, cases: Sequence[Case], arguments: argparse.Namespace, 
         harness.save(arguments.json, rows, machine)
 
         groups = list(dict.fromkeys((row["part"], row["model"]) for row in rows))
-        end = min(end, time.monotonic() + 2 * for_timing)
         with harness.exclusive():
+            end = time.monotonic() + for_timing  # Another benchmark may have kept this one waiting.
             for index, group in enumerate(groups):
                 own = [worker for worker in workers if worker.case[:2] == group]
                 _time(own, (end - time.monotonic()) / (len(groups) - index))
