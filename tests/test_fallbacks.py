@@ -270,6 +270,32 @@ def test_absurd_input_is_refused_in_a_few_words(build):
     assert len(str(caught.value)) < 300 and "integer string conversion" not in str(caught.value)
 
 
+HUGE = 10**5000  # more digits than Python prints
+LLAMA = {"model_type": "llama", "head_dim": 8}
+TAKERS = {
+    "base": lambda value: Rope(8, value),
+    "scaling": lambda value: Rope(8, scaling=value),
+    "factor": scaling.Linear,
+    "sections": axes.chunked,
+    "axes": lambda value: Rope(2, axes=[value]).cos_sin(torch.ones(1, 1)),
+    "head_axis": lambda value: Rope(8).shift(torch.ones(2, 1, 8), 1, slots=torch.arange(1), head_axis=value),
+    "fuse_norm": lambda value: ropekit.patch(torch.nn.Identity(), fuse_norm=value),
+    "head_dim": lambda value: Rope.from_config(LLAMA, head_dim=value),
+    "rotary_dim": lambda value: Rope.from_config(LLAMA, rotary_dim=value),
+    "layer_type": lambda value: Rope.from_config(LLAMA, layer_type=value),
+    "rope_theta": lambda value: Rope.from_config(LLAMA | {"rope_theta": value}),
+    "model_type": lambda value: Rope.from_config(LLAMA | {"model_type": value}),
+}
+
+
+@pytest.mark.parametrize("value", [HUGE, [HUGE], (1, [-HUGE]), {HUGE: HUGE}], ids=["int", "list", "nested", "dict"])
+@pytest.mark.parametrize("name", TAKERS)
+def test_an_int_too_long_to_print_still_gets_its_own_message(name, value):
+    with pytest.raises((TypeError, ValueError), match=name) as caught:
+        TAKERS[name](value)
+    assert len(str(caught.value)) < 300
+
+
 def test_many_tokens_of_no_heads_take_no_time():
     q, positions = torch.empty(10**12, 0, 8), torch.zeros(1).expand(10**12)
     assert Rope(8)(q, None, positions)[0].shape == q.shape

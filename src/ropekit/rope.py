@@ -313,7 +313,7 @@ def _describe_shift(geometry: tuple[Any, ...], head_axis: int, k_cache: Tensor, 
             raise TypeError(f"slots must be a tensor, got {type(slots).__name__}")
         if head_axis not in (-2, k_cache.dim() - 2):
             raise ValueError(
-                f"head_axis is {head_axis}, but with slots it must be -2: pass a transposed view of k_cache"
+                f"head_axis is {shown(head_axis)}, but with slots it must be -2: pass a transposed view of k_cache"
             )
         call = call._replace(k=None, k_cache=k_cache, slots=slots)
     if delta.dim() == 0 and k_cache.dim() > 1:

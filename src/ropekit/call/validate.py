@@ -18,7 +18,15 @@ from .operands import FLOATS, FP8, INDICES, OPERANDS, PARTS, POSITIONS, Form
 
 PAIRINGS = ("half", "interleaved")
 MAX_HEAD_DIM = 65_536  # Models have up to 1024.
-_SHORT = reprlib.Repr()
+
+
+class _Short(reprlib.Repr):
+    def repr_int(self, x: int, level: int) -> str:
+        # Python refuses to print an int of thousands of digits.
+        return "a number of many digits" if abs(x) > 10**99 else super().repr_int(x, level)
+
+
+_SHORT = _Short()
 _SHORT.maxlevel, _SHORT.maxstring, _SHORT.maxother = 2, 80, 200
 
 
@@ -68,7 +76,7 @@ def shown(value: Any) -> str:
     """For a message, which must stay short whatever it was given."""
     if torch.compiler.is_dynamo_compiling():
         return repr(value)
-    return "a number of many digits" if isinstance(value, int) and abs(value) > 10**99 else _SHORT.repr(value)
+    return _SHORT.repr(value)
 
 
 def check_dtype(name: str, tensor: Tensor, allowed: Sequence[torch.dtype]) -> None:
@@ -111,7 +119,7 @@ def check_axes(axes: Sequence[int], pairs: int) -> None:
 def check_position_axes(positions: Tensor, axes: Sequence[int], name: str = "positions") -> None:
     if positions.dim() == 0 or not max(axes) < positions.shape[0]:
         raise ValueError(
-            f"{name} has shape {list(positions.shape)}, expected [n_axes, ...] with n_axes > {max(axes)}, "
+            f"{name} has shape {list(positions.shape)}, expected [n_axes, ...] with n_axes > {shown(max(axes))}, "
             "the largest entry of axes"
         )
 

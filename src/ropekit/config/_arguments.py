@@ -3,6 +3,7 @@
 from typing import Any
 
 from .. import axes
+from ..call.validate import shown
 from ._layers import Layer
 from ._messages import warn
 from ._model import Model, head_dim
@@ -21,7 +22,7 @@ def check_overrides(overrides: Overrides) -> None:
         raise TypeError(f"unknown override {', '.join(unknown)}: expected some of {', '.join(NAMES)}")
     for name in ("head_dim", "rotary_dim", "rotary_start"):
         if not isinstance(overrides.get(name, 0), int | None if name == "rotary_dim" else int):
-            raise TypeError(f"{name} must be an int, got {overrides[name]!r}")
+            raise TypeError(f"{name} must be an int, got {shown(overrides[name])}")
     if "head_dim" in overrides:
         head_size(overrides["head_dim"])
 
@@ -48,7 +49,7 @@ def read_arguments(model: Model, layer: Layer, overrides: Overrides) -> dict[str
         # transformers rounds an odd width up to whole pairs, but keeps it in the exponent.
         found["rotary_dim"] = width + width % 2
     if found["rotary_dim"] > found["head_dim"]:
-        raise ValueError(f"rotary_dim comes to {found['rotary_dim']}, more than head_dim ({found['head_dim']})")
+        raise ValueError(f"rotary_dim comes to {shown(found['rotary_dim'])}, more than head_dim ({found['head_dim']})")
     found.setdefault("rotary_start", found["head_dim"] - found["rotary_dim"] if model.kind.trailing else 0)
     if "inv_freq" not in found:
         found["inv_freq"] = _inv_freq(model, width, found["base"], found["scaling"])
@@ -131,8 +132,8 @@ def _axes(model: Model, block: Config, pairs: int) -> tuple[int, ...] | None:
         # Axis 0 takes whatever the others leave, so the models never read its section.
         own = [min(size, pairs // len(sections) + 1) for size in sections[1:]]
         if sum(sections) != pairs:
-            warn(f"mrope_section {sections} does not add up to rotary_dim / 2 = {pairs}")
+            warn(f"mrope_section {sections} does not add up to rotary_dim / 2 = {shown(pairs)}")
         return axes.interleaved([pairs, *own])[:pairs]
     if sum(sections) != pairs:
-        raise ValueError(f"mrope_section {sections} must add up to rotary_dim / 2 = {pairs}")
+        raise ValueError(f"mrope_section {sections} must add up to rotary_dim / 2 = {shown(pairs)}")
     return _LAYOUTS[layout or "chunked"](sections)

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
+from ..call.validate import shown
 from ._arguments import NAMES, check_overrides, read_arguments
 from ._formats import find_model
 from ._layers import Layer, split_layers, stated_layer_types, types_without_rope
@@ -45,7 +46,7 @@ def read_config(config: Any, *, layer_type: str | None = None, **overrides: Any)
     with short_errors():
         check_overrides(overrides)
         if not isinstance(layer_type, str | None):
-            raise TypeError(f"layer_type must be a name or None, got {layer_type!r}")
+            raise TypeError(f"layer_type must be a name or None, got {shown(layer_type)}")
         model = find_model(load(config), overrides)
         by_type = split_layers(model)
         layers = _choose(model, by_type, layer_type)

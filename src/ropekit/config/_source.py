@@ -1,6 +1,7 @@
 """Turn a path, a folder, a dict or a transformers config into plain values."""
 
 import json
+import math
 import os
 import re
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from ._values import Config
 MAX_BYTES = 16 * 2**20
 MAX_DEPTH = 32
 _MAX_PATH = 4096
+_TOO_LONG = 10**640
 _TOO_DEEP = f"the config is nested more than {MAX_DEPTH} levels deep"
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.ASCII)
 _WORDS = {"true": True, "false": False, "null": None}
@@ -119,7 +121,7 @@ def _plain(value: Any, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError(_TOO_DEEP)
     if isinstance(value, Mapping):
-        return {str(key).strip(): _plain(item, depth + 1) for key, item in value.items()}
+        return {str(_printable(key)).strip(): _plain(item, depth + 1) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_plain(item, depth + 1) for item in value]
     if isinstance(value, str):
@@ -127,4 +129,11 @@ def _plain(value: Any, depth: int) -> Any:
         if _NUMBER.fullmatch(word):
             return int(word) if word.isdigit() and len(word) < 19 else float(word)
         return _WORDS.get(word, value.strip())
+    return _printable(value)
+
+
+def _printable(value: Any) -> Any:
+    """Messages quote values, and Python may refuse to print so long an int. As a string it would be infinite too."""
+    if isinstance(value, int) and abs(value) >= _TOO_LONG:
+        return math.inf if value > 0 else -math.inf
     return value

@@ -4,47 +4,47 @@ from collections.abc import Mapping
 from numbers import Real
 from typing import Any
 
+from ..call.validate import MAX_HEAD_DIM, shown
+
 Config = dict[str, Any]
 Overrides = Mapping[str, Any]
-
-MAX_HEAD_DIM = 2**16
 
 
 def positive(key: str, value: Any) -> float:
     if isinstance(value, bool) or not isinstance(value, Real) or value <= 0 or value != value:
-        raise ValueError(f"{key} must be a positive number, got {value!r}")
+        raise ValueError(f"{key} must be a positive number, got {shown(value)}")
     if value < 1e-30 or not value <= 1e30:
-        raise ValueError(f"{key} must be between 1e-30 and 1e30, got {value!r}")
+        raise ValueError(f"{key} must be between 1e-30 and 1e30, got {shown(value)}")
     return float(value)
 
 
 def whole(key: str, value: Any) -> int:
     if not positive(key, value).is_integer():
-        raise ValueError(f"{key} must be a whole number, got {value!r}")
+        raise ValueError(f"{key} must be a whole number, got {shown(value)}")
     return int(value)
 
 
 def counts(key: str, values: Any) -> list[int]:
     if not isinstance(values, list):
-        raise ValueError(f"{key} must be a list with a number for each position axis, got {values!r}")
+        raise ValueError(f"{key} must be a list with a number for each position axis, got {shown(values)}")
     return [0 if value == 0 else whole(f"each of {key}", value) for value in values]
 
 
 def names(key: str, values: Any) -> list[str]:
     if not isinstance(values, list) or not all(isinstance(value, str) for value in values):
-        raise ValueError(f"{key} must be a list of names, got {values!r}")
+        raise ValueError(f"{key} must be a list of names, got {shown(values)}")
     return values
 
 
 def flag(key: str, value: Any) -> bool:
     if value not in (True, False):
-        raise ValueError(f"{key} must be true or false, got {value!r}")
+        raise ValueError(f"{key} must be true or false, got {shown(value)}")
     return bool(value)
 
 
 def head_size(size: int) -> int:
     if not 2 <= size <= MAX_HEAD_DIM:
-        raise ValueError(f"head_dim comes to {size}, expected 2 to {MAX_HEAD_DIM}")
+        raise ValueError(f"head_dim comes to {shown(size)}, expected 2 to {MAX_HEAD_DIM}")
     return size
 
 

@@ -15,6 +15,7 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ..backends import warn_slow
 from ..backends.reference.angles import exporting_onnx
+from ..call.validate import shown
 from . import source
 from .fusion import Wishes
 from .probing import Unrecognised, attempt
@@ -51,7 +52,7 @@ def patch(model: Any, *, fuse_norm: bool = True, fuse_projection: bool = False) 
     """
     for name, flag in (("fuse_norm", fuse_norm), ("fuse_projection", fuse_projection)):
         if not isinstance(flag, bool):
-            raise TypeError(f"{name} must be True or False, got {flag!r}")
+            raise TypeError(f"{name} must be True or False, got {shown(flag)}")
     unpatch(model)
     report, known_norms = PatchReport(), dict[Any, Any]()
     for name, module in _modules_of(model).items():

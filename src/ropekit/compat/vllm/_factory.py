@@ -124,7 +124,7 @@ def get_rope(
     layer, unused = _built.get(spelling, (None, ()))
     if layer is None or private.is_faking():
         try:
-            layer, unused = _build(*arguments), sorted(unread, key=str)
+            layer, unused = _build(*arguments), sorted(unread, key=shown)
         except KeyError as missing:
             raise ValueError(
                 f"rope_parameters lacks {missing}, which its rope type needs: {shown(rope_parameters)}"
