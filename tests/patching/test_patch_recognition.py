@@ -247,6 +247,14 @@ def test_without_source_the_rotation_is_still_patched():
     assert_same(module(*given), expected)
 
 
+def test_a_source_file_that_was_cut_short_counts_as_missing(tmp_path):
+    text = "def forward(self, q, k, cos, sin):\n q = self.q_norm(q)\n return turn(q, k, cos, sin, 2)"
+    (path := tmp_path / "edited.py").write_text(text[:-5])
+    exec(compile(text, str(path), "exec"), namespace := {"turn": turn})
+    report = ropekit.patch(type("Edited", (Attention,), {"forward": namespace["forward"]})())
+    assert report.patched == [""] and "source" in report.unfused[""]
+
+
 def test_a_norm_whose_result_is_captured_is_not_fused():
     class Capturing(Attention):
         def forward(self, q, k, cos, sin):

@@ -8,6 +8,7 @@ import dis
 import functools
 import inspect
 import itertools
+import tokenize
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -48,7 +49,7 @@ def parse(function: FunctionType) -> ast.FunctionDef | None:
         tree = module.body[0].body[0] if indented else module.body[0]
         tree.decorator_list = []
         return tree if isinstance(tree, ast.FunctionDef) and _steps(compiled(tree, code)) == _steps(code) else None
-    except (OSError, SyntaxError, StopIteration, IndexError):
+    except (OSError, SyntaxError, StopIteration, IndexError, tokenize.TokenError):
         return None
 
 
