@@ -260,6 +260,7 @@ def test_new_lengths_keep_memory_flat(monkeypatch):
         lambda: Rope(8).for_length(10**400),
         lambda: axes.chunked([10**9] * 3),
         lambda: axes.axial(range(10**9)),
+        lambda: axes.axial([2], 10**5000),
         lambda: scaling.LongRope(2.0, 16, range(1, 10**9), [1]),
         lambda: scaling.Linear(10**5000),
     ],

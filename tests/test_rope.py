@@ -4,6 +4,7 @@ import copy
 import pickle
 import subprocess
 import sys
+from fractions import Fraction
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,7 @@ def test_it_has_no_state_and_cannot_be_changed():
     ("arguments", "message"),
     [
         ({"base": 0}, "base is 0"),
+        ({"base": Fraction(1, 10**400)}, "base is Fraction"),
         ({"axes": [True] * 4}, "axes must hold non-negative ints"),
         ({"rotary_dim": 10}, "must select"),
         ({"scaling": {"type": "linear"}}, "scaling must be a value from ropekit.scaling"),
@@ -71,6 +73,11 @@ def test_it_has_no_state_and_cannot_be_changed():
 def test_bad_arguments_are_named(arguments, message):
     with pytest.raises((TypeError, ValueError), match=message):
         Rope(8, **arguments)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_base_may_be_a_narrow_numpy_float():
+    assert_same(Rope(8, pytest.importorskip("numpy").float32(500)).inv_freq, Rope(8, 500).inv_freq)
 
 
 def test_importing_loads_no_optional_package():

@@ -3,11 +3,10 @@
 `sections` is a config's ``mrope_section``: numbers of pairs, which add up to ``rotary_dim / 2``.
 """
 
-import math
 from collections.abc import Sequence
 from numbers import Integral
 
-from .call.validate import MAX_HEAD_DIM, shown
+from .call.validate import MAX_HEAD_DIM, is_positive_float, shown
 
 __all__ = ["axial", "chunked", "interleaved", "spatial_first"]
 
@@ -59,8 +58,8 @@ def axial(dims: Sequence[int], base: float = 10_000.0) -> tuple[tuple[int, ...],
     sizes = _sizes("dims", dims)
     if any(size % 2 for size in sizes):
         raise ValueError(f"dims must be even, since values rotate in pairs, got {sizes}")
-    if not (math.isfinite(base) and base > 0):
-        raise ValueError(f"base must be finite and positive, got {base!r}")
+    if not is_positive_float(base):
+        raise ValueError(f"base must be finite and positive, got {shown(base)}")
     inv_freq = tuple(float(base) ** (-i / size) for size in sizes for i in range(0, size, 2))
     return chunked([size // 2 for size in sizes]), inv_freq
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 import warnings
 from collections.abc import Sequence, Sized
 from numbers import Integral, Real
@@ -64,7 +63,7 @@ class Rope(nn.Module):
         if axes is not None:
             axes = as_axes(axes)
             validate.check_axes(axes, rotary_dim // 2)
-        if not isinstance(base, (int, float, Real)) or not 0 < base <= sys.float_info.max:
+        if not isinstance(base, (int, float, Real)) or not validate.is_positive_float(base):
             raise ValueError(f"base is {shown(base)}, expected a positive number")
         if scaling is not None and not isinstance(scaling, Scaling):
             raise TypeError(f"scaling must be a value from ropekit.scaling or None, got {shown(scaling)}")

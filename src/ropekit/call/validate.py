@@ -79,6 +79,14 @@ def shown(value: Any) -> str:
     return _SHORT.repr(value)
 
 
+def is_positive_float(value: Any) -> bool:
+    """Whether the number, as a float, is positive and finite."""
+    try:
+        return value > 0 and 0 < float(value) < math.inf
+    except OverflowError:
+        return False
+
+
 def check_dtype(name: str, tensor: Tensor, allowed: Sequence[torch.dtype]) -> None:
     if tensor.dtype not in allowed:
         raise TypeError(f"{name} has dtype {tensor.dtype}, expected {' or '.join(map(str, allowed))}")
