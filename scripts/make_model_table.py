@@ -18,6 +18,7 @@ from transformers import CONFIG_MAPPING
 
 from ropekit import axes
 from ropekit.config._formats.transformers import TEXT_KEYS
+from ropekit.config._layers import SHAPE_KEYS
 from ropekit.config._model import SPELLINGS, WITHOUT_ROPE, with_usual_names
 from ropekit.config._table import ALL_LAYERS, LayerRule
 from ropekit.config._unused import looks_positional
@@ -25,7 +26,6 @@ from ropekit.config._unused import looks_positional
 Row = dict[str, Any]
 
 TABLE = Path(__file__).parents[1] / "src/ropekit/config/model_types.jsonl"
-SHAPE_KEYS = ("head_dim", "qk_rope_head_dim", "num_attention_heads", "num_key_value_heads")
 DEFAULT_KEYS = (
     *SHAPE_KEYS,
     *("hidden_size", "max_position_embeddings", "original_max_position_embeddings", "rotary_dim", "rope_interleave"),

@@ -124,10 +124,17 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module._parameters
 
 
+def shallow_copy(module: torch.nn.Module) -> Any:
+    """Past the class's own `__new__`, in which vLLM swaps classes, and its way of being pickled."""
+    twin = object.__new__(type(module))
+    vars(twin).update(vars(module))
+    return twin
+
+
 def with_tensors(module: torch.nn.Module, tensors: dict[str, Tensor]) -> Any:
     """A shallow copy whose parameters and buffers are only these."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module), _parameters={**dict.fromkeys(module._parameters), **tensors}, _buffers={})
+    twin = shallow_copy(module)
+    vars(twin).update(_parameters={**dict.fromkeys(module._parameters), **tensors}, _buffers={})
     return twin
 
 

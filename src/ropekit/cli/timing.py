@@ -73,9 +73,5 @@ def medians(clocks: Mapping[str, Clock], rounds: int) -> dict[str, float]:
     return {name: statistics.median(own) for name, own in take_turns(clocks, rounds).items()}
 
 
-def graph_us(call: Case, sets: int = 1, launches: int = 20, replays: int = 7) -> float:
-    return medians({"": graph_clock(call, sets, launches)}, replays)[""]
-
-
 def host_us(call: Case, calls: int = 500, rounds: int = 7) -> float:
     return medians({"": host_clock(call, calls)}, rounds)[""]

@@ -1,4 +1,4 @@
-"""What several libraries' calls have in common: flat heads, and a table that packs cos before sin."""
+"""What several libraries' calls have in common: argument checks, flat heads, and a table of cos, then sin."""
 
 from __future__ import annotations
 

@@ -14,10 +14,10 @@ _MAX_DISTINCT = 256
 SHARED_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved", "interleaved")
 # Keys that make a block a scaling.
 FACTOR_KEYS = {"factor", "alpha", "long_factor"}
-_SHAPE_KEYS = ("head_dim", "qk_rope_head_dim", "num_attention_heads", "num_key_value_heads")
+SHAPE_KEYS = ("head_dim", "qk_rope_head_dim", "num_attention_heads", "num_key_value_heads")
 _SHAPE_SPELLINGS = {
     "full_attention": {"global_head_dim": "head_dim", "num_global_key_value_heads": "num_key_value_heads"},
-    "sliding_attention": {f"swa_{key}": key for key in _SHAPE_KEYS},
+    "sliding_attention": {f"swa_{key}": key for key in SHAPE_KEYS},
 }
 # Lists with a value per layer, and the key that each value stands for.
 LISTS = {

@@ -11,12 +11,13 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ...backends import reference
+from ...call.private import shallow_copy
 from ...compat._shared import table_call, unpack
 from ...patching.probing import Unrecognised
 from . import private, rope_layers
 from .watch import Watch
 
-POSITIONS = 16  # the rows of a stand-in's table
+TABLE_ROWS = 16  # of a stand-in's table
 
 
 class Trial:
@@ -34,13 +35,13 @@ class Trial:
         return self.watch.know(torch.randn(shape, generator=self._generator, dtype=torch.float32).to(self.dtype))
 
     def positions(self, *axes: int) -> Tensor:
-        return torch.randint(POSITIONS, (*axes, self.tokens), generator=self._generator)
+        return torch.randint(TABLE_ROWS, (*axes, self.tokens), generator=self._generator)
 
     def run(self, forward: Callable[..., Any], arguments: dict[str, Any]) -> Any:
-        twin = _copy(self.module)
+        twin = shallow_copy(self.module)
         for name, layer in self.module.named_children():
             if type(layer) not in (nn.Dropout, nn.Identity):
-                vars(twin)[name] = stand_in = _copy(layer)
+                vars(twin)[name] = stand_in = shallow_copy(layer)
                 vars(stand_in)["forward"] = self.watch.trusted(functools.partial(self._call, name, layer))
         before = dict(vars(twin))
         with self.watch:
@@ -95,15 +96,8 @@ class Trial:
     def _rotate(self, name: str, layer: Any, positions: Tensor, query: Tensor, key: Tensor) -> tuple[Tensor, Tensor]:
         self._note(name, query, key)
         self.inputs[name] = (positions,)
-        self.weights[name] = table = self.random(POSITIONS, layer.cos_sin_cache.shape[1])
+        self.weights[name] = table = self.random(TABLE_ROWS, layer.cos_sin_cache.shape[1])
         settings = layer.head_size, layer.is_neox_style, rope_layers.sections(layer, positions)
         q, k = query.clone(), key.clone()
         reference.run(table_call(*settings, positions, q, k, unpack(table), None, None, None).with_outputs())
         return q, k
-
-
-def _copy(module: nn.Module) -> Any:
-    """Shallow, and past the `__new__` in which vLLM swaps classes."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
-    return twin
