@@ -2,13 +2,21 @@ PYTHON ?= python3
 BIN := .venv/bin
 WORKERS ?= 2
 
-.PHONY: run test lint
+OLDEST_TORCH := torch==2.10.0
+
+.PHONY: run test test-torch lint
 
 run: .venv/installed
 	$(BIN)/ropekit bench --quick
 
 test: .venv/installed .vllm/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(WORKERS) --dist worksteal
+
+# Each takes several GB, since PyPI's builds of torch bring CUDA. vLLM's tests need the torch of .venv.
+test-torch: test-torch-oldest test-torch-newest
+
+test-torch-%: .torch/%/installed
+	OMP_NUM_THREADS=1 .torch/$*/bin/pytest -q -n $(WORKERS) --dist worksteal --ignore tests/integrations/test_vllm.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -19,6 +27,12 @@ lint: .venv/installed
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install -q torch==2.13.0 -e '.[dev]'
 	$(BIN)/pip install -q --no-deps timm  # Its torchvision would bring another torch. The tests do without.
+	touch $@
+
+.PRECIOUS: .torch/%/installed
+.torch/%/installed: pyproject.toml
+	$(PYTHON) -m venv .torch/$*
+	.torch/$*/bin/pip install -q $(if $(filter oldest,$*),$(OLDEST_TORCH),--upgrade torch) -e '.[dev]'
 	touch $@
 
 # The plugin's tests run a real vLLM engine. vLLM pins another torch, so it stays out of .venv.
