@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from typing import Any
 
 import torch
@@ -106,19 +105,8 @@ def _check_ahead(is_neox: bool, tensors: tuple[Tensor, ...], keys: tuple[Tensor,
     )
     if layout not in _checked:
         validate(_describe_quantized(is_neox, *keys))
-        _check_overlap(tensors)
+        named = {name: x for name, x in zip(_NAMES, tensors, strict=True) if x.numel()}
+        overlap.check_named(named, [name for name in named if name.endswith("_out")])
         if len(_checked) >= _MAX_CHECKED:
             _checked.clear()
         _checked.add(layout)
-
-
-def _check_overlap(tensors: tuple[Tensor, ...]) -> None:
-    named = [(name, x, overlap.Footprint.of(x)) for name, x in zip(_NAMES, tensors, strict=True) if x.numel()]
-    for name, _, footprint in named:
-        if name.endswith("_out") and overlap.overlaps_itself(footprint):
-            raise overlap.self_clash(name)
-    for (a, x, first), (b, y, second) in itertools.combinations(named, 2):
-        could_clash = (a.endswith("_out") or b.endswith("_out")) and x.untyped_storage() is y.untyped_storage()
-        distance = y.storage_offset() * y.itemsize - x.storage_offset() * x.itemsize
-        if could_clash and overlap.overlap(first, second, distance):
-            raise overlap.clash(a, b)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
 from torch import Tensor
@@ -70,14 +70,24 @@ def self_clash(name: str) -> ValueError:
 def check_storages(call: Call) -> None:
     """Raise if a written tensor overlaps anything. This needs no addresses, which not every device has."""
     tensors = {name: getattr(call, name) for name in watched(call)}
+    written = {name for name in tensors if OPERANDS[name].written}
+    check_named(tensors, written, functools.partial(label, call), functools.partial(may_coincide, call))
+
+
+def check_named(
+    tensors: dict[str, Tensor],
+    written: Collection[str],
+    label_of: Callable[[str], str] = str,
+    can_coincide: Callable[[str, str], bool] = lambda a, b: False,
+) -> None:
     for name, tensor in tensors.items():
-        if OPERANDS[name].written and overlaps_itself(Footprint.of(tensor)):
-            raise self_clash(label(call, name))
+        if name in written and overlaps_itself(Footprint.of(tensor)):
+            raise self_clash(label_of(name))
     for (a, x), (b, y) in itertools.combinations(tensors.items(), 2):
-        if (OPERANDS[a].written or OPERANDS[b].written) and x.untyped_storage() is y.untyped_storage():
+        if (a in written or b in written) and x.untyped_storage() is y.untyped_storage():
             distance = y.storage_offset() * y.itemsize - x.storage_offset() * x.itemsize
-            if (distance or not may_coincide(call, a, b)) and overlap(Footprint.of(x), Footprint.of(y), distance):
-                raise clash(label(call, a), label(call, b))
+            if (distance or not can_coincide(a, b)) and overlap(Footprint.of(x), Footprint.of(y), distance):
+                raise clash(label_of(a), label_of(b))
 
 
 @functools.lru_cache(maxsize=1024)
