@@ -63,7 +63,7 @@ def tiles_for(layout: Layout) -> list[tuple[float, Tile]]:
     else:
         tiles = [(6 * tokens_a_mb, Tile(4, 32, 2))]
         if looked_up:
-            in_l2 = Tile(4, 32, 2 if padded or head_major else 1, positions_first=True)
+            in_l2 = Tile(4, 32, 2 if padded or head_major else 1, positions_first=True, keeps_table=True)
             tiles = [(1.5 * tokens_a_mb, light), (6 * tokens_a_mb, in_l2)]
         if padded:
             large = Tile(4, 64, 2)
