@@ -14,7 +14,7 @@ import torch
 
 PROMPT, STEPS, REPLAYS = 128, 32, 20
 ALONE, CHECKED_STEPS = 8, 6  # how many prompts also run one at a time, and for how long
-HOLD_CYCLES = 50_000_000  # longer than the host takes to queue a whole prefill
+HOLD_CYCLES = 200_000_000  # longer than the host takes to queue a whole prefill
 ATTENTION = re.compile(r"FlashAttnFwd(?!Combine)|flash_fwd(?!.*combine)|^kernel_unified_attention|fmha")
 MATMUL = re.compile(r"nvjet|gemm|gemv|splitK|^project", re.IGNORECASE)
 

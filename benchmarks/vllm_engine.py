@@ -61,7 +61,7 @@ OFFLINE = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1", "H
 OVERHEAD_BYTES = 1.8e9  # of an engine: its CUDA context, activations and graphs
 REPLY_LIMIT_S = 60
 # In the order of taking, with their rounds. decode_us must follow tokens_per_s.
-READINGS = {"tokens_per_s": 3, "decode_us": 7, "prefill_us": 5, "first_token_us": 5}
+READINGS = {"tokens_per_s": 9, "decode_us": 7, "prefill_us": 5, "first_token_us": 25}
 
 
 class Engine:

@@ -67,13 +67,13 @@ def kernel_wins(
     packed: bool = False,
 ) -> bool:
     """Whether one launch beats the rotation kernel after three matmuls, or after one if the weights are `packed`."""
+    if packed and x.numel() > MAX_TOKENS_IF_PACKED * x.shape[-1]:  # first, since a server asks at each prefill
+        return False
     dtype = x.dtype
     if dtype not in (torch.bfloat16, torch.float16) or head_dim > MAX_HEAD_DIM or _is_exporting():
         return False
-    cores = _cores(x.get_device()) if x.is_cuda else MIN_CORES * _is_interpreted()
+    cores = _cores(x.get_device()) if x.is_cuda else MIN_CORES * _triton_is_picked()
     most = most_tokens(cores, sum([weight.shape[0] for weight in weights]) // head_dim, head_dim)
-    if packed:
-        most = min(most, MAX_TOKENS_IF_PACKED)
     if not 0 < x.numel() <= most * x.shape[-1] or x.stride(-1) != 1 or torch.jit.is_tracing():
         return False
     if torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) != dtype:
@@ -111,7 +111,8 @@ def _hopper_cores(device: int) -> int:
 
 
 @private.assume_constant_result
-def _is_interpreted() -> bool:
+def _triton_is_picked() -> bool:
+    """For CPU tensors, that is its interpreter."""
     return choice.asked_for() == "triton"
 
 
