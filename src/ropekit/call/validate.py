@@ -198,7 +198,9 @@ def _check_span(call: Call, sides: list[Side]) -> None:
     check_pairing(options.pairing)
     for side in sides:
         if side.name != "v":
-            check_span(side.dim, call.start(side.name), options.rotary_dim if side is sides[0] else 2 * call.pairs())
+            check_span(
+                side.dim, call.start(side.name), options.rotary_dim if side.name == sides[0].name else 2 * call.pairs()
+            )
 
 
 def _check_angles(call: Call, sides: list[Side]) -> None:
