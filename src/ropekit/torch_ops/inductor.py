@@ -16,6 +16,7 @@ def protect_written_views() -> None:
     if lowering is None:
         return
     # Without a lowering, an offset that depends on a dynamic size becomes 0: pytorch/pytorch#198068.
+    # No release from 2.10 to 2.16 has one. One that does keeps its own.
     offset = torch.ops.aten.sym_storage_offset.default
     if offset not in lowering.lowerings or getattr(lowering.lowerings[offset], "_is_fallback_handler", False):
         lowering.register_lowering(offset)(lambda tensor: _traced_value(lowering.V.graph.current_node))
