@@ -18,6 +18,25 @@ settings.register_profile("seeded", derandomize=True, database=None, deadline=No
 settings.load_profile("seeded")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--as-sm-80", action="store_true", help="run the code for Ampere on a later card, from its PTX")
+
+
+def pytest_configure(config):
+    if not config.getoption("--as-sm-80"):
+        return
+    from ropekit.backends.triton import compiler, launch
+
+    def for_the_driver_to_assemble(*arguments):
+        compiled = compiler.compile_program(*arguments)
+        assert ".target sm_80" in compiled.asm["ptx"]
+        compiled.kernel = compiled.asm["cubin"] = compiled.asm["ptx"].encode()
+        return compiled
+
+    launch.target_of = lambda device: compiler.GPUTarget("cuda", 80, 32)
+    launch.compile_program = for_the_driver_to_assemble
+
+
 def pytest_collection_modifyitems(items):
     for item in items:
         if item.get_closest_marker("gpu") and not GPU:
