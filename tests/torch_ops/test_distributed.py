@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 import torch.distributed as dist
-from patching.test_patch_recognition import Attention, inputs
+from test_patch_recognition import Attention, inputs
 from torch import nn
 from torch.testing import assert_close
 
