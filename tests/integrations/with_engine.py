@@ -31,6 +31,18 @@ def test_an_engine_gives_transformers_tokens_with_one_launch_a_layer(tmp_path, m
     assert log == ["ropekit fused 2 of 2 attention layers, 0 of them with their qkv projection"]
 
 
+def fused_layers(model):
+    return sum("ropekit_fusion" in vars(module) for module in model.modules())
+
+
+def test_two_tensor_parallel_ranks(tmp_path, monkeypatch):
+    monkeypatch.setenv("VLLM_CPU_OMP_THREADS_BIND", "nobind")
+    tokens, logprobs = expected(saved_model(tmp_path, "qwen3"))
+    with engine(tmp_path, tensor_parallel_size=2) as llm:
+        assert generated(llm) == (tokens, pytest.approx(logprobs, abs=1e-4))
+        assert llm.apply_model(fused_layers) == [2, 2]
+
+
 def test_a_model_that_cannot_be_fused_runs_vllms_own_code(tmp_path):
     # Its queries are scaled from position 4 on.
     rope = {"rope_type": "default", "rope_theta": 1e4}
