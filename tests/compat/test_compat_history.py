@@ -88,6 +88,8 @@ MODES = {
     "checkpointed": checkpointed,
     "compiled inference": lambda function, x: within(torch.inference_mode)(lambda x: compiled(function, x), x),
 }
+if not hasattr(torch.jit, "trace"):
+    del MODES["jit.trace"]
 
 
 def result_and_gradient(function, x):

@@ -386,6 +386,7 @@ def test_norms_that_cannot_share_a_launch_get_one_each(change):
     torch.testing.assert_close(result, expected)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "script"), reason="this torch has no TorchScript")
 @pytest.mark.filterwarnings("ignore:.*torch.jit.script")
 def test_scripted_modules_and_ropekits_own_are_passed_over():
     model = nn.ModuleList([torch.jit.script(nn.Linear(2, 2)), ropekit.Rope(4), Attention()])

@@ -342,6 +342,7 @@ class TestAfterAPlainCall:
             assert_close(forward_ad.unpack_dual(out).tangent, expected)
         assert_close(torch.func.jvp(lambda q: layer(q, k, positions)[0], (q,), (tangent,))[1], expected)
 
+    @pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no TorchScript")
     @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*")
     def test_jit_trace(self, layer):
         layer, new = layer(), inputs(7)
