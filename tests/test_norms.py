@@ -132,3 +132,10 @@ def test_past_the_gpu_kernels_limit_it_warns_and_is_right():
     with ropekit.use_backend("triton"), pytest.warns(ropekit.SlowPathWarning, match="at most 32768"):
         result = Rope(128)(q, None, q.new_zeros(2), norm=QKNorm(None, None, across_heads=True))[0]
     torch.testing.assert_close(result, F.rms_norm(q, q.shape[1:], eps=1e-6))
+
+
+def test_a_weight_for_q_is_not_taken_for_a_bias_for_k(device):
+    (q, k), (weight, bias) = randn(device, 2, 3, 4, 32, dtype=torch.float32), randn(device, 2, 32, dtype=torch.float32)
+    rope, positions = Rope(32), torch.arange(3, device=device)
+    expected = rope(F.rms_norm(q, [32], weight, 1e-6), F.rms_norm(k, [32], None, 1e-6) + bias, positions)
+    torch.testing.assert_close(rope(q, k, positions, norm=QKNorm(weight, None, k_bias=bias)), expected)

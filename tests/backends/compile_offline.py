@@ -9,8 +9,10 @@ import tempfile
 
 import torch
 import triton
+import triton.language as tl
 from cases import random_call
 from triton.backends.compiler import GPUTarget
+from triton.compiler.code_generator import CodeGenerator
 
 from ropekit.backends.triton import compiler, driver, program, tiles
 from ropekit.call.call import Call, Options
@@ -41,10 +43,31 @@ def usual_calls(target):
     yield "fused", fused._replace(q_out=q.to(fp8), q_out_scale=scale), 0
     shift = options._replace(shift=True, inplace=True)
     yield "shift", Call(shift, positions=positions, k_cache=k_cache, slots=positions), 0
+    yield "weight on q, bias on k", normed._replace(k_weight=None, k_bias=weight), 0
     sums = torch.empty(2, 40, 128).split([32, 8], 1)
     yield "backward", normed._replace(q_grad=q, k_grad=k, q_sums=sums[0], k_sums=sums[1]), 0
     matrices = torch.empty(48 * 128, 1024, dtype=q.dtype).split([4096, 1024, 1024])
     yield "projection", projecting(normed._replace(v=v, v_out=v), matrices[0][:2], matrices, [None] * 3), 0
+
+
+def refuse_lookalike_calls():
+    """Triton 3.6 compiles one device function for calls that differ only in how their tuples are cut."""
+    call, seen = CodeGenerator.call_JitFunction, {}
+
+    def leaves(value, path=()):
+        if isinstance(value, (tl.tuple, list)):
+            return [leaf for index, each in enumerate(value) for leaf in leaves(each, (*path, index))]
+        return [(path, value)]
+
+    def checked(self, function, args, kwargs, *others, **named):
+        found = leaves([*args, *kwargs.values()])
+        tensors = {path: str(leaf.type) for path, leaf in found if isinstance(leaf, tl.tensor)}
+        constants = [(path, getattr(leaf, "value", leaf)) for path, leaf in found if path not in tensors]
+        key = (self.module, function, *tensors.values(), repr(constants))
+        assert seen.setdefault(key, list(tensors)) == list(tensors), f"two calls of {function} look alike"
+        return call(self, function, args, kwargs, *others, **named)
+
+    CodeGenerator.call_JitFunction = checked
 
 
 def machine_code(compiled):
@@ -71,6 +94,7 @@ def describe(call, target, tile=-1):
 
 
 if __name__ == "__main__":
+    refuse_lookalike_calls()
     target, first = GPUTarget(*TARGETS[sys.argv[1]]), 3 * list(TARGETS).index(sys.argv[1])
     kernels = {name: describe(call, target, tile) for name, call, tile in usual_calls(target)}
     for seed in range(first, first + 3):

@@ -102,7 +102,7 @@ def _step(
     for turn in tl.static_range(REPEAT):
         new_sums = new_sums + (_add_products(sums[turn], grads[turn], units[turn]),)
         new_bias_sums = new_bias_sums + (add(bias_sums[turn], grads[turn]),)
-        unit_grads = unit_grads + (weighted(grads[turn], parameters[turn], S),)
+        unit_grads = unit_grads + (weighted(grads[turn], parameters[turn], H, S),)
         products = products + (multiply(unit_grads[turn], units[turn], S),)
     if side.sums is not None:
         sums = new_sums

@@ -30,6 +30,9 @@ class SideSpec:
     start: int  # of the rotated values
     pairs: int  # 0 for v
     moves_rest: bool  # whether the values that do not rotate are read at all
+    # Triton 3.6 tells calls of a device function apart by their tensors and constants, and overlooks empty tuples.
+    has_weight: bool
+    has_bias: bool
     in_place: bool
     out_fp8: Fp8 | None
     cache_fp8: Fp8 | None

@@ -38,7 +38,7 @@ def finish(
         if NORMED:
             if not S.across_heads:
                 mean, scale = statistics((parts,), (lives[turn],), H, S)
-            parts = normalise(parts, mean, scale, parameters[turn], S)
+            parts = normalise(parts, mean, scale, parameters[turn], H, S)
         if H.pairs > 0 and not S.after_rotation:
             parts = rotate(parts, angle[turn], S.transpose, DTYPE, S)
         write_out(side, parts, parameters[turn], index, own, lives[turn], DTYPE, H, S)
@@ -138,9 +138,11 @@ def _sum_in_place(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def normalise(parts: tl.tuple, mean: tl.tensor, scale: tl.tensor, parameters: tl.tuple, S: tl.constexpr) -> tl.tuple:
-    parts = weighted(standardise(parts, mean, scale, S), parameters, S)
-    if len(parameters[1]) > 0:
+def normalise(
+    parts: tl.tuple, mean: tl.tensor, scale: tl.tensor, parameters: tl.tuple, H: tl.constexpr, S: tl.constexpr
+) -> tl.tuple:
+    parts = weighted(standardise(parts, mean, scale, S), parameters, H, S)
+    if H.has_bias:
         parts = add(parts, [widen(bias, S) for bias in parameters[1]])
     return parts
 
@@ -151,8 +153,8 @@ def standardise(parts: tl.tuple, mean: tl.tensor, scale: tl.tensor, S: tl.conste
 
 
 @triton.jit
-def weighted(parts: tl.tuple, parameters: tl.tuple, S: tl.constexpr) -> tl.tuple:
-    if len(parameters[0]) > 0:
+def weighted(parts: tl.tuple, parameters: tl.tuple, H: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    if H.has_weight:
         weights = [widen(weight, S) for weight in parameters[0]]
         if S.weight_offset != 0:
             weights = [weight + constant(S.weight_offset, S) for weight in weights]
