@@ -132,7 +132,7 @@ class Workload:
         q, k = (self.tokens * heads * self.shape.head_dim for heads in self.shape[:2])
         if job.store:
             return (q + 2 * k) * (size + (1 if job.store == "FP8" else size)) + k * size * (job.store == "k kept")
-        return 2 * self.elements * size + (job.angles == "by head") * 4 * q
+        return 2 * self.elements * size + (job.angles == "by head") * q * size
 
     def clock(self, call: Case) -> Clock:
         if self.device.type != "cuda":
