@@ -160,3 +160,11 @@ def test_streams_and_graphs_give_the_same_bits_every_time(shares, monkeypatch):
     torch.cuda.synchronize()
     with ThreadPoolExecutor(4) as pool:
         assert_same(list(pool.map(repeat, jobs)), [[x.cpu() for x in results] * 200 for results in expected])
+
+
+@pytest.mark.parametrize(("head_dim", "most"), [(128, 32), (256, 16)])
+def test_packed_weights_take_the_kernel_for_fewer_tokens(head_dim, most):
+    def wins(tokens, packed):
+        return projection.kernel_wins(*arguments((tokens,), head_dim=head_dim)[:4], (), packed)
+
+    assert [wins(most, True), wins(most + 1, True), wins(most + 1, False)] == [True, False, True]

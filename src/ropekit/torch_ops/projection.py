@@ -16,7 +16,7 @@ from ..call.operands import PARTS
 from ..plans import choice
 from .router import run
 
-MAX_TOKENS_IF_PACKED = 32
+MAX_TOKENS_IF_PACKED = 32  # and half as many for heads wider than 128
 MIN_CORES = 110  # The tiles are cut for a whole H100 or H200.
 MAX_HEAD_DIM = 256
 
@@ -67,7 +67,7 @@ def kernel_wins(
     packed: bool = False,
 ) -> bool:
     """Whether one launch beats the rotation kernel after three matmuls, or after one if the weights are `packed`."""
-    if packed and x.numel() > MAX_TOKENS_IF_PACKED * x.shape[-1]:  # first, since a server asks at each prefill
+    if packed and x.numel() > MAX_TOKENS_IF_PACKED // (1 + (head_dim > 128)) * x.shape[-1]:
         return False
     dtype = x.dtype
     if dtype not in (torch.bfloat16, torch.float16) or head_dim > MAX_HEAD_DIM or _is_exporting():
