@@ -83,4 +83,8 @@ def test_the_tower_of_a_language_model(transformers, family, name, fused):
 )
 def test_timm(timm, name):
     model = timm.create_model(name, img_size=32, patch_size=8, embed_dim=48, depth=2, num_heads=3)
+    try:
+        copy.deepcopy(model).bfloat16().forward_features(torch.randn(2, 3, 32, 32, dtype=torch.bfloat16))
+    except RuntimeError as error:
+        pytest.skip(f"timm {timm.__version__} cannot run this model in bfloat16 by itself: {error}")
     check(model, lambda model, dtype: model.forward_features(torch.randn(2, 3, 32, 32, dtype=dtype)), 2)
