@@ -17,7 +17,6 @@ from typing import Any
 import torch
 import triton
 
-RESULTS = Path(__file__).parent / "results"
 GPU = torch.device("cuda", 0)
 Row = dict[str, Any]
 # Compiles a case, and returns a function that then measures it.

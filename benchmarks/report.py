@@ -1,29 +1,41 @@
-"""Rewrite the manual's tables and plots from benchmarks/results: python benchmarks/report.py
+"""Rewrite the manual's tables and its plot from benchmarks/results, or print all that some results files hold.
 
-A table replaces whatever stands between `<!-- its name -->` and `<!-- end -->`.
+    python benchmarks/report.py
+    python benchmarks/report.py benchmarks/results/H200/race.json
+
+A table replaces whatever stands between `<!-- its name -->` and `<!-- end -->`. Each card has a folder of results.
 """
 
 from __future__ import annotations
 
+import argparse
 import json
 import re
-from collections.abc import Iterable
+import statistics
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 import matplotlib.pyplot as plt
 
 ROOT = Path(__file__).parent.parent
-RESULTS = {path.stem: json.loads(path.read_text()) for path in (ROOT / "benchmarks/results").glob("*.json")}
-RACE, VERBS = RESULTS["race"]["rows"], ("Rope", "rotate")
-USUAL, TOKENS = RACE[0]["shape"], (1, 32, 256, 2048, 16384)
-JOBS = {
-    "norm + rope": "norm + RoPE",
-    "rope + store": "RoPE + store, k kept",
-    "norm + rope + store only": "norm + RoPE + store",
-    "norm + rope + fp8": "norm + RoPE + FP8 store",
-    "mrope": "M-RoPE",
-}
+RESULTS = ROOT / "benchmarks" / "results"
+VERBS = ("Rope", "rotate")
+Row = dict[str, Any]
+
+
+def rows_of(benchmark: str, **wanted: Any) -> list[Row]:
+    """From every card that ran it, each with its "card"."""
+    paths = sorted(RESULTS.glob(f"*/{benchmark}.json"), reverse=True)
+    rows = [row | {"card": path.parent.name} for path in paths for row in json.loads(path.read_text())["rows"]]
+    return [row for row in rows if wanted.items() <= row.items()]
+
+
+def grouped(rows: Iterable[Row], *keys: str) -> dict[tuple[Any, ...], list[Row]]:
+    groups: dict[tuple[Any, ...], list[Row]] = {}
+    for row in rows:
+        groups.setdefault(tuple(row[key] for key in keys), []).append(row)
+    return groups
 
 
 def table(header: Iterable[Any], rows: Iterable[Iterable[Any]]) -> str:
@@ -35,189 +47,191 @@ def us(value: float) -> str:
     return f"{value:.2f}" if value < 10 else f"{value:.1f}" if value < 1000 else f"{value:.0f}"
 
 
-def raced(job: str, shape: str = USUAL) -> list[dict[str, Any]]:
-    return [row for row in RACE if (row["job"], row["shape"]) == (job, shape)]
+def spread(values: Iterable[float], form: str = ".2f") -> str:
+    values = sorted(values)
+    return " to ".join(dict.fromkeys(format(value, form) for value in (values[0], values[-1])))
 
 
-def rival(row: dict[str, Any]) -> tuple[float, str]:
-    return min((time, name) for name, time in row["us"].items() if name not in VERBS)
+def best_rival(row: Row) -> float:
+    return min(time for name, time in row["us"].items() if not name.startswith(VERBS))
 
 
-def spread(values: Iterable[float], form: str) -> str:
-    values = list(values)
-    return f"{min(values):{form}} to {max(values):{form}}"
-
-
-def usual() -> str:
-    rows = raced("rope")
-    names = list(rows[0]["us"])
-    shown = [row for row in rows if row["tokens"] in TOKENS]
-    times = [["limit", *[us(row["limit"]) for row in shown]]]
-    times += [[f"**`{n}`**" if n in VERBS else n, *[us(row["us"][n]) for row in shown]] for n in names]
-    ratios = [
-        [row["tokens"], *[f"{rival(row)[0] / row['us'][verb]:.2f}x" for verb in VERBS]]
-        + [f"{row['limit'] / row['us'][verb]:.0%}" for verb in VERBS]
-        for row in rows
+def by_tokens(rows: list[Row], lines: dict[str, Callable[[Row], str]], *keys: str) -> str:
+    """A column for each number of tokens, and these lines for each group of rows."""
+    body = [
+        [*(group if index == 0 else [""] * len(group)), name, *map(cell, own)]
+        for group, own in grouped(rows, *keys).items()
+        for index, (name, cell) in enumerate(lines.items())
     ]
-    header = ["Tokens", *[f"`{verb}` / {other}" for other in ("best rival", "limit") for verb in VERBS]]
-    return f"{table(['µs at tokens', *TOKENS], times)}\n\nAs speeds:\n\n{table(header, ratios)}"
+    return table([*map(str.capitalize, keys), "Tokens:", *dict.fromkeys(row["tokens"] for row in rows)], body)
 
 
-def fused() -> str:
+def machines() -> str:
+    found = {tuple(json.loads(path.read_text())["machine"].values()) for path in RESULTS.glob("*/*.json")}
+    return "\n".join("- One {}, with torch {} and Triton {}.".format(*each) for each in sorted(found, reverse=True))
+
+
+def _speedups(rows: list[Row], variants: list[str], detail: Callable[[Row], str]) -> str:
     lines = []
-    for job, title in JOBS.items():
-        rows = raced(job)
-        for verb in VERBS:
-            cells = [f"{us(row['us'][verb])} ({rival(row)[0] / row['us'][verb]:.2f}x)" for row in rows]
-            lines.append([f"**{title}**" * (verb == VERBS[0]), f"`{verb}`", *cells])
-        lines += [["", name, *[us(row["us"][name]) for row in rows]] for name in rows[0]["us"] if name not in VERBS]
-    last = raced("mrope")[-1]
-    shares = " and ".join(f"{last['limit'] / last['us'][verb]:.0%} (`{verb}`)" for verb in VERBS)
-    note = f"At {last['tokens']} tokens, M-RoPE has {shares} of the limit's speed."
-    return f"{table(['µs at tokens', '', *TOKENS], lines)}\n\n{note}"
+    for (part, model, card), own in grouped([row for row in rows if "us" in row], "part", "model", "card").items():
+        cells = {row["variant"]: f"{row['speedup']:.2f}x{detail(row)}" for row in own}
+        time = f"{us(own[0]['us'] / 1e3)}{detail(own[0])}"
+        lines.append([part, model, card, time, *[cells.get(variant, "") for variant in variants]])
+    return table(["Job", "Shape", "Card", "Stock, ms", *variants], lines)
 
 
-def shapes() -> str:
+def _peak(row: Row) -> str:
+    return f" ({row['peak_mib']:.0f})"
+
+
+def inference() -> str:
+    rows = [row for part in ("generate", "whole", "decode") for row in rows_of("model", part=part)]
+    return _speedups(rows, ["patch", "fuse_projection", "packed"], lambda row: "")
+
+
+def model_training() -> str:
+    rows = [row for part in ("train", "train-compiled") for row in rows_of("model", part=part)]
+    return _speedups(rows, ["patch", "Liger"], _peak)
+
+
+def diffusion() -> str:
+    return _speedups(rows_of("diffusion"), ["patch", "patch, fuse_norm=False"], _peak)
+
+
+def vllm() -> str:
+    def cell(name: str, row: Row, stock: Row) -> str:
+        ours, theirs = ([statistics.median(own) for own in each[name].values()] for each in (row, stock))
+        if row is stock:
+            return ", ".join(f"{value:.0f}" for value in ours)
+        pairs = zip(ours, theirs, strict=True)
+        return ", ".join(
+            f"{a / b if name == 'tokens_per_s' else b / a:.{2 + (name == 'decode_us')}f}x" for a, b in pairs
+        )
+
+    names, lines = ("decode_us", "prefill_us", "tokens_per_s", "first_token_us"), []
+    for group, own in grouped(rows_of("vllm"), "model", "card").items():
+        for row in own:
+            gap = row["logprobs"]["yardstick" if row is own[0] else "together"]["mean"]
+            cells = [row["variant"], *[cell(name, row, own[0]) for name in names], f"{gap:.3f}"]
+            lines.append([*(group if row is own[0] else ("", "")), *cells])
+    header = ["Shape", "Card", "Variant", "Decode, µs", "Prefill, µs", "Tokens a second", "First token, µs", "Gap"]
+    return table(header, lines)
+
+
+def between() -> str:
+    def ours(verb: str) -> Callable[[Row], str]:
+        return lambda row: f"{us(row['us'][verb])} ({best_rival(row) / row['us'][verb]:.2f}x)"
+
+    return by_tokens(rows_of("between"), {f"`{verb}`": ours(verb) for verb in VERBS}, "job", "card")
+
+
+def back_to_back() -> str:
+    def speeds(rows: list[Row], suffix: str = "") -> str:
+        return spread(best_rival(row) / row["us"][verb + suffix] for row in rows for verb in VERBS)
+
+    groups = {job: own for (job,), own in grouped(rows_of("race", part="serving"), "job").items()}
+    if shapes := rows_of("race", part="shapes"):
+        groups[f"RoPE in {len(grouped(shapes, 'job'))} other shapes"] = shapes
     lines = []
-    for shape in dict.fromkeys(row["shape"] for row in RACE if row["shape"] != USUAL):
-        rows = raced("rope", shape)
-        cells = [spread([rival(row)[0] / row["us"][verb] for row in rows], ".2f") for verb in VERBS]
-        cells += [", ".join(f"{row['limit'] / row['us'][verb]:.0%}" for row in rows[-2:]) for verb in VERBS]
-        lines.append([shape, *cells])
-    return table(["Shape", *[f"`{verb}` / {other}" for other in ("best rival", "limit") for verb in VERBS]], lines)
+    for job, rows in groups.items():
+        small, large = ([row for row in rows if (row["tokens"] <= 256) == is_small] for is_small in (True, False))
+        shares = spread([row["limit"] / row["us"]["Rope"] for row in rows if row["tokens"] == 16384], ".0%")
+        lines.append([job, speeds(small), speeds(small, ", PDL"), speeds(large), shares])
+    header = ["Job", "1 to 256 tokens", "The same, `ROPEKIT_PDL=1`", "2048 and 16384", "`Rope` of the limit, at 16384"]
+    return table(header, lines)
 
 
-def losses() -> str:
-    lost = [(row, verb) for row in RACE for verb in VERBS if rival(row)[0] < row["us"][verb]]
-    lines = [
-        [r["shape"], r["tokens"], f"`{verb}`", f"{r['us'][verb] / rival(r)[0] - 1:.2%}", rival(r)[1]]
-        for r, verb in lost
-    ]
-    counts = " and ".join(f"`{verb}` in {sum(name == verb for _, name in lost)}" for verb in VERBS)
-    return f"Of {len(RACE)} cases, a rival beats {counts}.\n\n" + table(
-        ["Shape", "Tokens", "Call", "Slower by", "Than"], lines
-    )
+def norms() -> str:
+    lines = []
+    for step in rows_of("training"):
+        rows = rows_of("race", part="norms", job=step["job"], card=step["card"])
+        cells = ["", ""]
+        if rows:
+            cells[0] = spread(row["us"]["torch.compile"] / row["us"]["rotate"] for row in rows)
+            cells[1] = f"{rows[-1]['limit'] / rows[-1]['us']['rotate']:.0%}"
+        time, peak = step["us"], step["peak_mib"]
+        cells += [f"{time['torch.compile'] / time['rotate']:.2f}", f"{step['limit'] / time['rotate']:.0%}"]
+        lines.append([step["job"], step["card"], *cells, f"{peak['rotate']:.0f} ({peak['torch.compile']:.0f})"])
+    header = ["Forward, over torch.compile", "Of the limit", "With backward", "Of the limit", "Peak MiB"]
+    return table(["Norm", "Card", *header], lines)
 
 
-def overheads(what: str) -> list[dict[str, Any]]:
-    return [row for row in RESULTS["overheads"]["rows"] if row["what"] == what]
-
-
-def after_matmul() -> str:
-    rows = overheads("after matmul")
-    lines = [["the matmul alone", *[us(row["matmul"]) for row in rows]]]
-    lines += [[f"+ {name}", *[us(row["us"][name]) for row in rows]] for name in rows[0]["us"]]
-    return table(["µs at tokens", *[row["tokens"] for row in rows]], lines)
+def projection() -> str:
+    lines, rivals = [], ("packed matmul + rotation", "three matmuls + rotation")
+    for group, rows in grouped(rows_of("projection"), "model", "card").items():
+        few, many = ([row["us"] for row in rows if (row["tokens"] <= 16) == is_few] for is_few in (True, False))
+        cells = [spread(own[rival] / own["fuse_projection"] for own in few) for rival in rivals]
+        cells.append(spread([rows[0]["limit"] / own["fuse_projection"] for own in few], ".0%"))
+        cells.append(spread(own[rivals[1]] / own["fuse_projection"] for own in many))
+        lines.append([group[0] + " *" * (not rows[0]["tuned"]), group[1], us(few[0]["fuse_projection"]), *cells])
+    header = ["µs at 1 token", "To 16: over one matmul", "Over three", "Of the limit", "32 to 2048: over three"]
+    return table(["Shape", "Card", *header], lines)
 
 
 def host() -> str:
-    times, (first,), (kernels,) = overheads("host")[0]["us"], overheads("first call"), overheads("kernels")
-    lines = [[name, us(time), f"{time / times['vLLM']:.2f}"] for name, time in times.items()]
+    (times, *_), (first, *_), (kernels, *_) = (rows_of("overheads", what=w) for w in ("host", "first call", "kernels"))
     return (
-        f"{table(['Call', 'µs', 'Time / vLLM'], lines)}\n\n"
-        f"A process's first call takes {first['seconds']['cold']} s, "
+        f"{table(['Call', 'µs'], [[name, us(time)] for name, time in times['us'].items()])}\n\n"
+        f"That is on the {times['card']}'s host. There a process's first call takes {first['seconds']['cold']} s, "
         f"or {first['seconds']['cached']} s with its kernels on disk; both include importing Triton. "
         f"All lengths from 1 to {kernels['lengths']} tokens compile {kernels['compiled']} kernels for a `Rope`."
     )
 
 
-def training() -> str:
-    lines = [
-        [
-            row["job"].replace("rope", "RoPE"),
-            name,
-            us(time),
-            f"{row['limit'] / time:.0%}",
-            f"{row['peak_mib'][name]:.0f}",
-        ]
-        for row in RESULTS["training"]["rows"]
-        for name, time in row["us"].items()
-    ]
-    return table(["Job", "Contender", "µs", "Of the limit's speed", "Peak MiB"], lines)
-
-
-def model() -> str:
-    lines = [
-        [
-            title,
-            name,
-            f"{r['ms']:.0f}",
-            f"{r['speedup']:.2f}x ({spread(r['speedup_range'], '.2f')})",
-            f"{r['peak_mib']:.0f}",
-        ]
-        for key, title in (("generate", "`generate`"), ("train", "Training step"))
-        for name, r in RESULTS["model"][key]["results"].items()
-    ]
-    return table(["Job", "Model", "ms", "Speed: median (range)", "Peak MiB"], lines)
-
-
 def cpu() -> str:
-    found = RESULTS["cpu"]
-    races, names = found["races"], list(found["races"][0]["us"])
-    header = [f"{race['dtype'].removeprefix('torch.')}, {race['tokens']}" for race in races]
-    lines = [[name, *[us(race["us"][name]) if name in race["us"] else "" for race in races]] for name in names]
-    for name in ("neg_", "eager", "ONNX Runtime"):
-        speeds = [race["speed_relative_to"]["rotate"].get(name) for race in races]
-        lines.append([f"**rotate's speed / {name}**", *[f"{speed:.2f}x" if speed else "" for speed in speeds]])
-    growth = " and ".join(
-        f"{row['time_ratio']['rotate']:.1f} times as long in {row['dtype'].removeprefix('torch.')} "
-        f"(`neg_`: {row['time_ratio']['neg_']:.1f})"
-        for row in found["scaling"]
-    )
-    (few, many), first = found["scaling"][0]["tokens"], found["first_call_seconds"]
+    def figure(runs: Row | None) -> str:
+        return "" if runs is None else f"{runs['median']:.2f} ({runs['low']:.2f} to {runs['high']:.2f})"
+
+    found, lines = json.loads((RESULTS / "cpu.json").read_text()), []
+    for (dtype, tokens), races in grouped(found["races"], "dtype", "tokens").items():
+        speeds = [race["speed_relative_to"] for race in races]
+        pairs = [("rotate", "neg"), ("Rope + norm", "neg"), ("rotate", "eager"), ("rotate", "torch.compile")]
+        cells = [figure(speeds[0][ours].get(theirs)) for ours, theirs in pairs]
+        onnx = next((each["rotate"]["ONNX Runtime"] for each in speeds if "ONNX Runtime" in each["rotate"]), None)
+        time = us(races[0]["us"]["rotate"]["median"])
+        lines.append([dtype.removeprefix("torch."), tokens, time, *cells, figure(onnx)])
+    header = ["dtype", "Tokens", "µs", "`neg_`", "`neg_`, with the norm", "Eager", "torch.compile", "ONNX Runtime"]
     versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items())
+    cold, cached = (found["first_call_seconds"][state] for state in ("cold", "cached"))
     return (
-        f"{found['processor']} with {found['vectors']}, {found['threads']} threads; {versions}.\n\n"
-        f"{table(['µs at dtype, tokens', *header], lines)}\n\n"
-        f"Against {few} tokens, {many} take {growth}, and allocate "
-        f"{sum(row['bytes_allocated'] for row in found['scaling'])} bytes. A process's first call takes "
-        f"{first['cold']['first_call']:.1f} s, most of it to import Numba. A further kernel compiles in "
-        f"{first['cold']['further_variant'] * 1e3:.0f} ms, "
-        f"or loads from disk in {first['cached']['further_variant'] * 1e3:.0f} ms."
+        f"{table(header, lines)}\n\n"
+        f"That is on an {found['processor']} with {found['vectors']} and {found['threads']} threads; {versions}. "
+        f"A process's first call takes {cold['first_call']['median']:.1f} s, most of it to import Numba. "
+        f"A further kernel compiles in {cold['further_variant']['median'] * 1e3:.0f} ms, "
+        f"or loads from disk in {cached['further_variant']['median'] * 1e3:.0f} ms."
     )
 
 
 def accuracy() -> str:
-    (row,), card = RESULTS["accuracy"]["rows"], RESULTS["accuracy"]["machine"]["card"]
+    row = rows_of("accuracy")[0]
     lines = [[name, f"{error * 1e3:.2f}e-3"] for name, error in row["relative"].items()]
-    worst = f"On an {card}, the largest error over all those positions is {row['angle']:.1e}."
+    worst = f"On an {row['card']}, the largest error over all those positions is {row['angle']:.1e}."
     return f"{worst}\n\n{table(['bfloat16 result', 'Relative error'], lines)}"
 
 
-def machine() -> str:
-    return "GPU figures are from one {card}, with torch {torch} and Triton {triton}.".format(
-        **RESULTS["race"]["machine"]
-    )
-
-
 def plot() -> None:
-    figure, panels = plt.subplots(1, 2, figsize=(11, 3.8), layout="constrained")
-    plain, fused_rows = raced("rope"), raced("norm + rope + store only")
-    for panel, rows, title in zip(panels, (plain, fused_rows), ("RoPE", "norm + RoPE + cache write"), strict=True):
-        tokens = [row["tokens"] for row in rows]
-        for name in [name for name in rows[0]["us"] if name != "FlashInfer, no table"]:
-            if rows is plain:
-                speeds = [100 * row["limit"] / row["us"][name] for row in rows]
-            else:
-                speeds = [rival(row)[0] / row["us"][name] for row in rows]
-            style = (
-                {"color": "black", "linewidth": 2.5, "linestyle": "-" if name == "Rope" else "--"}
-                if name in VERBS
-                else {}
+    groups = grouped(rows_of("between"), "card", "job")
+    cards = len({card for card, _ in groups})
+    figure, panels = plt.subplots(cards, 3, figsize=(11, 0.8 + 2.7 * cards), sharey=True, layout="constrained")
+    colours: dict[str, str] = {}
+    for panel, ((card, job), rows) in zip(panels.flat, groups.items(), strict=True):
+        for name in [name for name in rows[0]["us"] if "," not in name and name != "Rope again"]:
+            style = {"color": "black", "linestyle": "-" if name == "Rope" else "--"} if name in VERBS else {}
+            style = style or {"color": colours.setdefault(name, f"C{len(colours)}"), "marker": "."}
+            times = [row["us"][name] / row["us"]["Rope"] for row in rows]
+            panel.plot(
+                [row["tokens"] for row in rows], times, label=f"ropekit {name}" if name in VERBS else name, **style
             )
-            panel.plot(tokens, speeds, marker=".", label=f"ropekit {name}" if style else name, **style)
-        label = "speed, % of negating the same bytes" if rows is plain else "speed, times vLLM's best"
-        panel.set(xscale="log", xlabel="tokens", ylabel=label, ylim=0, title=title)
-        panel.legend(fontsize=8, ncols=4 if rows is plain else 2, loc="lower center", frameon=False)
+        panel.set(xscale="log", xlabel="tokens", title=f"{job}, {card}")
         panel.grid(alpha=0.3)
-    figure.suptitle(f"{RESULTS['race']['machine']['card']}, bfloat16, heads {USUAL}; higher is better", fontsize=10)
+    figure.supylabel("time added, over Rope's", fontsize=10)
+    figure.suptitle("Between two matmuls: 32 + 8 heads of 128 in bfloat16; lower is better", fontsize=10)
+    figure.legend(*panels.flat[0].get_legend_handles_labels(), loc="outside lower center", ncols=8, frameon=False)
     figure.savefig(ROOT / "docs/speed.png", dpi=110)
 
 
-TABLES = {
-    make.__name__: make
-    for make in (machine, usual, fused, shapes, losses, after_matmul, host, training, model, cpu, accuracy)
-}
+MAKERS = [machines, inference, model_training, diffusion, vllm, between, back_to_back, norms, projection, host, cpu]
+TABLES = {make.__name__: make for make in (*MAKERS, accuracy)}
 
 
 def refreshed(page: str) -> str:
@@ -225,8 +239,21 @@ def refreshed(page: str) -> str:
     return re.sub(marked, lambda found: f"<!-- {found[1]} -->\n{TABLES[found[1]]()}\n<!-- end -->", page, flags=re.S)
 
 
+def everything(path: Path) -> str:
+    """A GPU benchmark's rows, with a column for each contender."""
+    rows = json.loads(path.read_text())["rows"]
+    rows = [row | row.pop("us") if isinstance(row.get("us"), dict) else row for row in rows]
+    header = dict.fromkeys(name for row in rows for name in row)
+    return table(header, [[row.get(name, "") for name in header] for row in rows])
+
+
 if __name__ == "__main__":
-    for path in (ROOT / "docs").glob("*.md"):
-        if (text := refreshed(path.read_text())) != path.read_text():
-            path.write_text(text)
-    plot()
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("files", nargs="*", type=Path)
+    if files := parser.parse_args().files:
+        print(*map(everything, files), sep="\n\n")
+    else:
+        for path in (ROOT / "docs").glob("*.md"):
+            if (text := refreshed(path.read_text())) != path.read_text():
+                path.write_text(text)
+        plot()

@@ -1,6 +1,6 @@
 """Live vLLM engines with and without the plugin: decode, prefill, tokens a second, and log-probabilities.
 
-    python benchmarks/vllm_engine.py --json benchmarks/results/vllm.json
+    python benchmarks/vllm_engine.py --json FILE
 
 It needs vLLM and an installed ropekit, and downloads nothing. As many engines as fit on the GPU start together, each
 in a process of its own. They then take turns, one reading at a time.
