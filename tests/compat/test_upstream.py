@@ -11,7 +11,7 @@ import torch
 RUNNER = Path(__file__).parents[3] / "shared" / "upstream" / "run.py"
 
 
-@pytest.mark.skipif(not RUNNER.exists(), reason="the upstream tests are not in ../shared/upstream")
+@pytest.mark.skipif(not RUNNER.exists(), reason="the other libraries' own tests are not beside this checkout")
 def test_upstream_tests_pass():
     device = "cuda" if torch.cuda.is_available() else "cpu"
     environment = {**os.environ, "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
