@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -37,8 +37,12 @@ def save(ctx: Any, call: Call, tensors: dict[str, Tensor], outputs: Outputs) -> 
         tensors = {name: tensor for name, tensor in tensors.items() if OPERANDS[name].form is not Form.HEADS}
     ctx.saved_names = tuple(tensors)
     ctx.set_materialize_grads(False)
-    # Autograd refuses to save a table that was first built in inference mode.
-    ctx.save_for_backward(*[t.clone() if type(t) is Tensor and t.is_inference() else t for t in tensors.values()])
+    save_tensors(ctx, tensors.values())
+
+
+def save_tensors(ctx: Any, tensors: Iterable[Tensor | None]) -> None:
+    """`ctx.save_for_backward`, which by itself refuses a table that was first built in inference mode."""
+    ctx.save_for_backward(*[t.clone() if type(t) is Tensor and t.is_inference() else t for t in tensors])
 
 
 def backward(

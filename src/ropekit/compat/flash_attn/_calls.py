@@ -13,11 +13,11 @@ from ...call import private
 from ...call.call import Call, Options
 from ...call.validate import shown, validate
 from ...plans import choice
+from ...torch_ops.gradients import save_tensors
+from ...torch_ops.operators import LIBRARY
 from ...torch_ops.router import run
 from .._segments import check_offsets, packed_positions
 from .._shared import as_integer, check_rank, check_tensors, needs_grad, pairing, warn
-
-_LIBRARY = torch.library.Library("ropekit", "FRAGMENT")
 
 
 def apply_rotary_emb(
@@ -157,8 +157,8 @@ def _must_stay(x: Tensor) -> bool:
 
 
 # torch.compile cannot ask that itself, but it runs an operator on stand-ins and reads the result's size.
-_LIBRARY.define("is_piece(Tensor x) -> Tensor")
-_LIBRARY.impl("is_piece", lambda x: x.new_empty(int(private.is_piece(x))), "CompositeImplicitAutograd")
+LIBRARY.define("is_piece(Tensor x) -> Tensor")
+LIBRARY.impl("is_piece", lambda x: x.new_empty(int(private.is_piece(x))), "CompositeImplicitAutograd")
 
 
 class _Overwrite(torch.autograd.Function):
@@ -169,9 +169,7 @@ class _Overwrite(torch.autograd.Function):
         for step, tables in steps:
             run(_describe, (step,), (x, kv, None, None, *tables))
         ctx.forms, ctx.backend = [step for step, _ in steps], choice.chosen.get()
-        saved = [tensor for _, tables in steps for tensor in tables]
-        # Autograd refuses to save a table that was first built in inference mode.
-        ctx.save_for_backward(*[t.clone() if type(t) is Tensor and t.is_inference() else t for t in saved])
+        save_tensors(ctx, [tensor for _, tables in steps for tensor in tables])
         return tuple([None if tensor is None else tensor.detach() for tensor in (x, kv)])
 
     @staticmethod
