@@ -21,7 +21,7 @@ import triton
 import triton.language as tl
 from harness import GPU, Row
 
-from ropekit.call.call import Call, Options
+from ropekit.call.description import Call, Options
 from ropekit.cli.timing import Clock, graph_clock, medians
 from ropekit.cli.workload import COLD_BYTES, EPS, Job, Shape, Workload, formula
 from ropekit.torch_ops import projection

@@ -7,8 +7,8 @@ import torch
 from oracle import expected_results
 
 import ropekit
-from ropekit.call.call import Call, Options
 from ropekit.call.constants import pack_frequencies
+from ropekit.call.description import Call, Options
 from ropekit.call.operands import FP8, WRITTEN
 from ropekit.torch_ops.router import run_call
 

@@ -18,7 +18,7 @@ import ropekit
 from ropekit import QKNorm, Rope, SlowPathWarning, Store, axes, rotate, scaling
 from ropekit.backends import Broken, warn_slow
 from ropekit.backends.reference import angles
-from ropekit.call.call import Call, Options
+from ropekit.call.description import Call, Options
 from ropekit.call.operands import OPERANDS
 from ropekit.plans import cache, choice, overlap
 

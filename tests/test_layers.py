@@ -38,7 +38,7 @@ def test_no_file_is_in_a_cycle():
     order = list(
         graphlib.TopologicalSorter({name: own & MODULES.keys() for name, own in IMPORTS.items()}).static_order()
     )
-    assert order.index("ropekit.call.call") < order.index("ropekit.rope") < order.index("ropekit")
+    assert order.index("ropekit.call.description") < order.index("ropekit.rope") < order.index("ropekit")
 
 
 def test_each_part_imports_only_from_earlier_ones():

@@ -2,18 +2,20 @@
 
 from . import axes, scaling
 from .backends import SlowPathWarning
-from .options import QKNorm, Store
+from .options import QKNorm, Store, VNorm
 from .patching.modules import PatchReport, patch, unpatch
 from .plans.choice import use_backend
 from .rope import Rope
 from .rotation import rotate
 
+__version__ = "0.1.0"
 __all__ = [
     "PatchReport",
     "QKNorm",
     "Rope",
     "SlowPathWarning",
     "Store",
+    "VNorm",
     "axes",
     "patch",
     "rotate",

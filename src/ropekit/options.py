@@ -1,4 +1,4 @@
-"""The optional steps around the rotation: a norm, and a cache write."""
+"""The optional steps around the rotation: norms, and a cache write."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ class QKNorm:
 
     Args:
         q_weight, k_weight: `[head_dim]` or `[heads, head_dim]` in any float dtype. None normalises without scaling.
-        eps: Added to the mean square.
+        eps: Added to the mean square. None is the arithmetic's machine epsilon, as in `nn.RMSNorm`.
         weight_offset: Added to the weights; 1 for Gemma-style norms.
         subtract_mean: Centres x first, which makes it a LayerNorm.
         q_bias, k_bias: Shaped as a weight may be.
@@ -27,7 +27,7 @@ class QKNorm:
     q_weight: Tensor | None
     k_weight: Tensor | None
     _: KW_ONLY
-    eps: float = 1e-6
+    eps: float | None = 1e-6
     weight_offset: float = 0.0
     subtract_mean: bool = False
     q_bias: Tensor | None = None
@@ -36,17 +36,36 @@ class QKNorm:
     after_rotation: bool = False
 
 
+@dataclass(eq=False)
+class VNorm:
+    """Normalise each head of v before it is stored: `v * rsqrt(mean(v²) + eps) * (weight + weight_offset)`.
+
+    The arithmetic is float32 (float64 for float64 inputs), and is rounded once, to v's dtype. With `inplace=True`, v is
+    overwritten with the result; otherwise it is left alone.
+
+    Args:
+        weight: `[v's head_dim]` in any float dtype. None normalises without scaling.
+        eps, weight_offset: As in `QKNorm`.
+    """
+
+    weight: Tensor | None
+    eps: float | None = 1e-6
+    weight_offset: float = 0.0
+
+
 @dataclass(eq=False, kw_only=True)
 class Store:
-    """Also write the rotated k, and v as it is, into a KV cache. Only the rows that `slots` names are overwritten.
+    """Also write the rotated k, and v, into a KV cache. Only the rows that `slots` names are overwritten.
 
     Args:
         k_cache, v_cache: `[slots, heads, dim]` or `[pages, page_size, heads, dim]`, of any strides, in k's dtype or
-            FP8. FP8 caches get the value rounded to k's dtype, divided by the scale and saturated.
+            FP8; for a float32 k, also in float16 or bfloat16. FP8 caches get the value rounded to k's dtype, divided by
+            the scale and saturated.
         slots: int32 or int64, one for each token. A negative slot is skipped. Slots must not repeat.
         v: Laid out like k, with its own number of heads and width.
         k_scale, v_scale: For FP8 caches: a tensor of one value, or of one for each head.
         keep_k: If false, k goes to the cache only, and the call returns None for it.
+        v_norm: Normalises v on its way.
     """
 
     k_cache: Tensor
@@ -56,3 +75,4 @@ class Store:
     k_scale: Tensor | None = None
     v_scale: Tensor | None = None
     keep_k: bool = True
+    v_norm: VNorm | None = None

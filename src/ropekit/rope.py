@@ -14,8 +14,8 @@ from torch import Tensor, nn
 from . import ladders
 from .backends import reference
 from .call import private, validate
-from .call.call import Call
 from .call.constants import pack_frequencies, unpack_frequencies, without_factor
+from .call.description import Call
 from .call.operands import FLOATS, POSITIONS
 from .call.validate import shown
 from .options import QKNorm, Store

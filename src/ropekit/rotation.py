@@ -6,11 +6,12 @@ from collections.abc import Sequence, Sized
 from numbers import Real
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from .call.call import Call, Describe, Options
-from .call.validate import MAX_HEAD_DIM, check_integer, check_pairing, shown
-from .options import QKNorm, Store
+from .call.description import Call, Describe, Options, arithmetic_dtype
+from .call.validate import MAX_HEAD_DIM, check_integer, check_norm_numbers, check_pairing, shown
+from .options import QKNorm, Store, VNorm
 from .torch_ops.router import run
 
 Pair = tuple[Tensor | None, Tensor | None]  # for q and for k
@@ -56,7 +57,7 @@ def rotate(
         inverse: Negates sin. To move keys that are already rotated, use `Rope.shift`.
         norm: Normalises q and k too.
         store: Also writes k and v into a cache.
-        inplace: Overwrites q and k.
+        inplace: Overwrites q and k, and v if the store has a `v_norm`.
         out: Overwrites these two tensors, which have their inputs' dtype or are FP8.
         out_scale: For each FP8 tensor in `out`, a tensor of one value or of one a head; else None. The result is
             rounded to q's dtype, divided by it, and saturated.
@@ -164,6 +165,11 @@ def run_with_steps(
         keep_k = bool(store.keep_k)
         describe, settings = _with_store, (describe, settings, keep_k)
         tensors = (store.v, store.k_cache, store.v_cache, store.slots, store.k_scale, store.v_scale) + tensors
+        if (v_norm := store.v_norm) is not None:
+            if not isinstance(v_norm, VNorm):
+                raise TypeError(f"v_norm must be a ropekit.VNorm or None, got {type(v_norm).__name__}")
+            describe, settings = _with_v_norm, (describe, settings, v_norm.eps, v_norm.weight_offset)
+            tensors = (v_norm.weight,) + tensors
     if out is None and out_scale is None:
         new = run(describe, settings, tensors)
         return (q, k if keep_k else None) if inplace else new
@@ -195,7 +201,7 @@ def _checked_out(out: Any, q: Any, k: Any, inplace: bool, keep_k: bool) -> Pair:
 def _with_norm(
     describe: Describe,
     settings: tuple[Any, ...],
-    eps: float,
+    eps: float | None,
     weight_offset: float,
     subtract_mean: bool,
     across_heads: bool,
@@ -206,8 +212,6 @@ def _with_norm(
     k_bias: Any,
     *tensors: Any,
 ) -> Call:
-    if not all([isinstance(value, (int, float, Real)) for value in (eps, weight_offset)]):
-        raise TypeError(f"norm's eps and weight_offset must be numbers, got {shown((eps, weight_offset))}")
     flags: dict[str, Any] = {
         "subtract_mean": subtract_mean,
         "across_heads": across_heads,
@@ -217,8 +221,26 @@ def _with_norm(
         if not isinstance(flag, bool):
             raise TypeError(f"norm's {name} must be True or False, got {shown(flag)}")
     call = describe(*settings, *tensors)
-    options = call.options._replace(eps=float(eps), weight_offset=float(weight_offset), **flags)
+    eps, weight_offset = _norm_numbers(call, eps, weight_offset)
+    options = call.options._replace(eps=eps, weight_offset=weight_offset, **flags)
     return call._replace(options=options, q_weight=q_weight, k_weight=k_weight, q_bias=q_bias, k_bias=k_bias)
+
+
+def _with_v_norm(
+    describe: Describe, settings: tuple[Any, ...], eps: float | None, weight_offset: float, weight: Any, *tensors: Any
+) -> Call:
+    call = describe(*settings, *tensors)
+    eps, weight_offset = _norm_numbers(call, eps, weight_offset)
+    return call._replace(options=call.options._replace(v_eps=eps, v_weight_offset=weight_offset), v_weight=weight)
+
+
+def _norm_numbers(call: Call, eps: float | None, weight_offset: float) -> tuple[float, float]:
+    if eps is None:
+        eps = torch.finfo(arithmetic_dtype(*[x.dtype for x in (call.q, call.k) if isinstance(x, Tensor)])).eps
+    if not all([isinstance(value, (int, float, Real)) for value in (eps, weight_offset)]):
+        raise TypeError(f"norm's eps and weight_offset must be numbers, got {shown((eps, weight_offset))}")
+    check_norm_numbers(eps, weight_offset)  # before float() overflows
+    return float(eps), float(weight_offset)
 
 
 def _with_store(

@@ -15,8 +15,8 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler.code_generator import CodeGenerator
 
 from ropekit.backends.triton import compiler, driver, program, tiles
-from ropekit.call.call import Call, Options
 from ropekit.call.constants import pack_frequencies
+from ropekit.call.description import Call, Options
 from ropekit.call.layout import layout_of
 from ropekit.torch_ops.projection import projecting
 

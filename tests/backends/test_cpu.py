@@ -18,7 +18,7 @@ import torch
 
 import ropekit
 from ropekit.backends import SlowPathWarning, warn_slow
-from ropekit.call.call import Call, Options
+from ropekit.call.description import Call, Options
 from ropekit.call.layout import layout_of
 from ropekit.call.operands import FP8
 from ropekit.plans import cache as plans

@@ -82,7 +82,7 @@ CASES = [
     (store(slots=torch.arange(2)), ValueError, "expected one slot a token"),
     (store(k_cache=torch.ones(8, 3, 16)), ValueError, r"k_cache has shape \[8, 3, 16\]"),
     (store(v_cache=torch.ones(9, 2, 16)), ValueError, r"v_cache has shape \[9, 2, 16\]"),
-    (store(k_cache=torch.ones(8, 2, 16).half()), TypeError, "k_cache has dtype torch.float16"),
+    (store(k_cache=torch.ones(8, 2, 16).double()), TypeError, "k_cache has dtype torch.float64"),
     (store(k_cache=torch.ones(8, 2, 16).to(FP8)), ValueError, "needs k_scale"),
     (store(k_cache=torch.ones(8, 2, 16).to(FP8), k_scale=torch.ones(3)), ValueError, "k_scale has shape"),
     (store(k_cache=torch.ones(8, 2, 16).to(FP8), k_scale=1.0), TypeError, "k_scale must be a tensor"),

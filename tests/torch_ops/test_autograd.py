@@ -10,8 +10,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import ropekit
 from ropekit import QKNorm, Rope, Store, rotate
 from ropekit.backends import reference
-from ropekit.call.call import Call, Options
 from ropekit.call.constants import pack_frequencies
+from ropekit.call.description import Call, Options
 from ropekit.plans import cache
 from ropekit.torch_ops.router import run_call
 

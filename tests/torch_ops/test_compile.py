@@ -15,8 +15,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import ropekit
 from ropekit import QKNorm, Rope, Store, rotate
-from ropekit.call.call import Call, Options
 from ropekit.call.constants import pack_frequencies
+from ropekit.call.description import Call, Options
 from ropekit.torch_ops import operators
 
 pytestmark = pytest.mark.filterwarnings("ignore::ropekit.SlowPathWarning")

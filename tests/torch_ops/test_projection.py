@@ -11,8 +11,8 @@ from eager import assert_same, randn
 
 import ropekit
 from ropekit.backends import reference
-from ropekit.call.call import Call, Options
 from ropekit.call.constants import pack_frequencies
+from ropekit.call.description import Call, Options
 from ropekit.plans import cache
 from ropekit.torch_ops import projection
 from ropekit.torch_ops.router import run_call

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .call import Call, Options
-from .operands import OPERANDS, PARTS, Form
+from .description import Call, Options
+from .operands import OPERANDS, PARTS, Kind
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +30,7 @@ def unit_of(number: int | Growing) -> int:
 
 
 class View(NamedTuple):
-    """One operand, in the axes that its `Form` gives. Strides count elements, and are 0 along every axis of size 1.
+    """One operand, in the axes that its `Kind` gives. Strides count elements, and are 0 along every axis of size 1.
 
     Any stride may be `Growing`, and so may a table's rows and the chunks of sums.
     """
@@ -110,23 +110,23 @@ def layout_of(call: Call, device: torch.device) -> Layout:
 
 
 def _view(call: Call, name: str, token_rank: int) -> View:
-    tensor, (form, side, *_) = getattr(call, name), OPERANDS[name]
+    tensor, (kind, side, *_) = getattr(call, name), OPERANDS[name]
     axes = [(size, stride * (size != 1)) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     dims = call.token_dims(name)
     token_strides = [0] * (max(token_rank, 1) - len(dims)) + [axes[dim][1] for dim in dims]
     rest = [axis for dim, axis in enumerate(axes) if dim not in dims]
-    follows_tokens = form in (Form.HEADS, Form.POSITIONS, Form.INDEX) or (form is Form.TABLE and call.positions is None)
+    follows_tokens = kind in (Kind.HEADS, Kind.POSITIONS, Kind.INDEX) or (kind is Kind.TABLE and call.positions is None)
 
-    if form is Form.TABLE:
+    if kind is Kind.TABLE:
         rest = [(1, 0), *rest][-2:]
-    elif form is Form.POSITIONS:
+    elif kind is Kind.POSITIONS:
         rest = rest or [(1, 0)]
-    elif form is Form.SCALE:
+    elif kind is Kind.SCALE:
         rest = [(call.side(str(side)).heads, rest[0][1] if rest else 0)]
-    elif form is Form.WEIGHT and len(rest) == 1:
+    elif kind is Kind.WEIGHT and len(rest) == 1:
         (_, heads, dim, *_), (size, stride) = call.side(str(side)), rest[0]
         rest = [(heads, 0 if size == dim else dim * stride), (dim, stride)]
-    elif form is Form.CACHE:
+    elif kind is Kind.CACHE:
         (pages, page_stride), (page_size, slot_stride) = [(1, 0), *rest][-4:-2]
         if page_size == 1:
             slot_stride = page_stride

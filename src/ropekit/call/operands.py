@@ -13,7 +13,7 @@ INDICES = (torch.int32, torch.int64)
 POSITIONS = (*INDICES, torch.float32, torch.float64)
 
 
-class Form(enum.Enum):
+class Kind(enum.Enum):
     """How an operand is laid out. The values are its axes in a `View`, after any token axes."""
 
     HEADS = "[heads, dim] for each token"
@@ -29,7 +29,7 @@ class Form(enum.Enum):
 
 
 class Operand(NamedTuple):
-    form: Form
+    kind: Kind
     side: str | None = None  # "q", "k" or "v"; None if it serves them all
     part: str | None = None  # its field in that `Side`
     written: bool = False
@@ -38,42 +38,43 @@ class Operand(NamedTuple):
 
 SIDES = ("q", "k", "v")
 OPERANDS = {
-    "q": Operand(Form.HEADS, "q", "x", differentiable=True),
-    "k": Operand(Form.HEADS, "k", "x", differentiable=True),
-    "cos": Operand(Form.TABLE, differentiable=True),
-    "sin": Operand(Form.TABLE, differentiable=True),
-    "positions": Operand(Form.POSITIONS),
-    "offsets": Operand(Form.INDEX),
-    "inv_freq": Operand(Form.PAIRS),
-    "q_weight": Operand(Form.WEIGHT, "q", "weight", differentiable=True),
-    "k_weight": Operand(Form.WEIGHT, "k", "weight", differentiable=True),
-    "q_bias": Operand(Form.WEIGHT, "q", "bias", differentiable=True),
-    "k_bias": Operand(Form.WEIGHT, "k", "bias", differentiable=True),
-    "v": Operand(Form.HEADS, "v", "x"),
-    "q_out": Operand(Form.HEADS, "q", "out", written=True),
-    "k_out": Operand(Form.HEADS, "k", "out", written=True),
-    "v_out": Operand(Form.HEADS, "v", "out", written=True),
-    "q_out_scale": Operand(Form.SCALE, "q", "out_scale"),
-    "k_out_scale": Operand(Form.SCALE, "k", "out_scale"),
-    "v_out_scale": Operand(Form.SCALE, "v", "out_scale"),
-    "k_cache": Operand(Form.CACHE, "k", "cache", written=True),
-    "v_cache": Operand(Form.CACHE, "v", "cache", written=True),
-    "slots": Operand(Form.INDEX),
-    "k_scale": Operand(Form.SCALE, "k", "scale"),
-    "v_scale": Operand(Form.SCALE, "v", "scale"),
-    "q_grad": Operand(Form.HEADS, "q", "grad"),
-    "k_grad": Operand(Form.HEADS, "k", "grad"),
-    "q_sums": Operand(Form.SUMS, "q", "sums", written=True),
-    "k_sums": Operand(Form.SUMS, "k", "sums", written=True),
-    "q_bias_sums": Operand(Form.SUMS, "q", "bias_sums", written=True),
-    "k_bias_sums": Operand(Form.SUMS, "k", "bias_sums", written=True),
-    "hidden": Operand(Form.HEADS),
-    "q_matrix": Operand(Form.MATRIX, "q", "matrix"),
-    "k_matrix": Operand(Form.MATRIX, "k", "matrix"),
-    "v_matrix": Operand(Form.MATRIX, "v", "matrix"),
-    "q_matrix_bias": Operand(Form.WEIGHT, "q", "matrix_bias"),
-    "k_matrix_bias": Operand(Form.WEIGHT, "k", "matrix_bias"),
-    "v_matrix_bias": Operand(Form.WEIGHT, "v", "matrix_bias"),
+    "q": Operand(Kind.HEADS, "q", "x", differentiable=True),
+    "k": Operand(Kind.HEADS, "k", "x", differentiable=True),
+    "cos": Operand(Kind.TABLE, differentiable=True),
+    "sin": Operand(Kind.TABLE, differentiable=True),
+    "positions": Operand(Kind.POSITIONS),
+    "offsets": Operand(Kind.INDEX),
+    "inv_freq": Operand(Kind.PAIRS),
+    "q_weight": Operand(Kind.WEIGHT, "q", "weight", differentiable=True),
+    "k_weight": Operand(Kind.WEIGHT, "k", "weight", differentiable=True),
+    "q_bias": Operand(Kind.WEIGHT, "q", "bias", differentiable=True),
+    "k_bias": Operand(Kind.WEIGHT, "k", "bias", differentiable=True),
+    "v": Operand(Kind.HEADS, "v", "x"),
+    "v_weight": Operand(Kind.WEIGHT, "v", "weight"),
+    "q_out": Operand(Kind.HEADS, "q", "out", written=True),
+    "k_out": Operand(Kind.HEADS, "k", "out", written=True),
+    "v_out": Operand(Kind.HEADS, "v", "out", written=True),
+    "q_out_scale": Operand(Kind.SCALE, "q", "out_scale"),
+    "k_out_scale": Operand(Kind.SCALE, "k", "out_scale"),
+    "v_out_scale": Operand(Kind.SCALE, "v", "out_scale"),
+    "k_cache": Operand(Kind.CACHE, "k", "cache", written=True),
+    "v_cache": Operand(Kind.CACHE, "v", "cache", written=True),
+    "slots": Operand(Kind.INDEX),
+    "k_scale": Operand(Kind.SCALE, "k", "scale"),
+    "v_scale": Operand(Kind.SCALE, "v", "scale"),
+    "q_grad": Operand(Kind.HEADS, "q", "grad"),
+    "k_grad": Operand(Kind.HEADS, "k", "grad"),
+    "q_sums": Operand(Kind.SUMS, "q", "sums", written=True),
+    "k_sums": Operand(Kind.SUMS, "k", "sums", written=True),
+    "q_bias_sums": Operand(Kind.SUMS, "q", "bias_sums", written=True),
+    "k_bias_sums": Operand(Kind.SUMS, "k", "bias_sums", written=True),
+    "hidden": Operand(Kind.HEADS),
+    "q_matrix": Operand(Kind.MATRIX, "q", "matrix"),
+    "k_matrix": Operand(Kind.MATRIX, "k", "matrix"),
+    "v_matrix": Operand(Kind.MATRIX, "v", "matrix"),
+    "q_matrix_bias": Operand(Kind.WEIGHT, "q", "matrix_bias"),
+    "k_matrix_bias": Operand(Kind.WEIGHT, "k", "matrix_bias"),
+    "v_matrix_bias": Operand(Kind.WEIGHT, "v", "matrix_bias"),
 }
 
 # Each side's operands, by part.

@@ -11,13 +11,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import advice
-from .call import Call, Options, Side
+from . import shape_hints
 from .constants import count_frequencies
-from .operands import FLOATS, FP8, INDICES, OPERANDS, PARTS, POSITIONS, Form
+from .description import Call, Options, Side
+from .operands import FLOATS, FP8, INDICES, OPERANDS, PARTS, POSITIONS, Kind
 
 PAIRINGS = ("half", "interleaved")
 MAX_HEAD_DIM = 65_536  # Models have up to 1024.
+MAX_FLOAT32 = torch.finfo(torch.float32).max
 
 
 class _Short(reprlib.Repr):
@@ -95,6 +96,13 @@ def check_dtype(name: str, tensor: Tensor, allowed: Sequence[torch.dtype]) -> No
 def check_integer(name: str, value: Any) -> None:
     if not isinstance(value, (int, torch.SymInt)) or isinstance(value, bool):
         raise TypeError(f"{name} must be an int, got {shown(value)}")
+
+
+def check_norm_numbers(eps: float, weight_offset: float) -> None:
+    if not 0 <= eps <= MAX_FLOAT32:
+        raise ValueError(f"eps is {shown(eps)}, expected a number that is not negative, and finite in float32")
+    if not abs(weight_offset) <= MAX_FLOAT32:
+        raise ValueError(f"weight_offset is {shown(weight_offset)}, expected a finite number in float32")
 
 
 def check_pairing(pairing: Any) -> None:
@@ -176,7 +184,7 @@ def _check_heads(call: Call) -> None:
         if other.dim() != x.dim() or call.token_shape(name) != call.token_shape():
             raise ValueError(
                 f"{name} has shape {list(other.shape)}, expected the token axes of {lead} {list(x.shape)}, "
-                f"whose heads are on axis {head_axis}{advice.for_other_side(call, other)}"
+                f"whose heads are on axis {head_axis}{shape_hints.for_other_side(call, other)}"
             )
 
 
@@ -216,7 +224,7 @@ def _check_angles(call: Call, sides: list[Side]) -> None:
 
     if call.positions is None:
         if not tabled or options.axes is not None or call.offsets is not None:
-            raise TypeError(f"positions must be a tensor, got None{advice.for_no_positions(call)}")
+            raise TypeError(f"positions must be a tensor, got None{shape_hints.for_no_positions(call)}")
         return
     name = "delta" if options.shift else "positions"
     check_dtype(name, call.positions, INDICES if tabled or call.offsets is not None or options.shift else POSITIONS)
@@ -225,7 +233,7 @@ def _check_angles(call: Call, sides: list[Side]) -> None:
         if call.positions.dim() != len(tokens) + 1:
             raise ValueError(
                 f"{name} has shape {list(call.positions.shape)}; with axes, expected [n_axes] + {list(tokens)}"
-                f"{advice.for_position_axes(call, name)}"
+                f"{shape_hints.for_position_axes(call, name)}"
             )
         check_position_axes(call.positions, options.axes, name)
     _check_follows(call, "positions", name)
@@ -236,11 +244,11 @@ def _check_angles(call: Call, sides: list[Side]) -> None:
 
 def _check_follows(call: Call, operand: str, name: str, match_last: bool = True) -> None:
     shape, tokens = call.token_shape(operand), call.token_shape()
-    if not advice.follows(shape, tokens, match_last):
+    if not shape_hints.follows(shape, tokens, match_last):
         raise ValueError(
             f"{name} has token axes {list(shape)}, expected {call.lead()}'s token axes {list(tokens)}, of which "
             f"{'only leading ones may be 1 or left out' if match_last else 'any may be 1'}"
-            f"{advice.for_token_axes(call, operand, name)}"
+            f"{shape_hints.for_token_axes(call, operand, name)}"
         )
 
 
@@ -271,40 +279,43 @@ def _check_tables(call: Call, sides: list[Side]) -> None:
         if side.name != "v" and heads != 1 and heads != side.heads:
             raise ValueError(
                 f"cos has shape {list(cos.shape)}, with angles for {heads} heads, but {side.name} has {side.heads}"
-                f"{advice.for_table_heads(call, side)}"
+                f"{shape_hints.for_table_heads(call, side)}"
             )
 
 
 def _check_norm(call: Call) -> None:
     options = call.options
+    if options.v_eps is not None:
+        if call.v is None:
+            raise ValueError("v_norm was given, but v is None")
+        check_norm_numbers(options.v_eps, options.v_weight_offset)
     if options.eps is None:
         return
     if options.stepwise:
         raise ValueError("rounding='stepwise' cannot be combined with norm; use rounding='single'")
     if options.pairing == "two_tensors":
         raise ValueError("pairs that span two tensors cannot be combined with norm")
-    if not options.eps >= 0:
-        raise ValueError(f"eps is {options.eps}, expected a number that is not negative")
-    if not abs(options.weight_offset) < math.inf:
-        raise ValueError(f"weight_offset is {options.weight_offset}, expected a finite number")
+    check_norm_numbers(options.eps, options.weight_offset)
 
 
 def _check_parts(call: Call, side: Side) -> None:
     options, heads, dim = call.options, side.heads, side.dim
     for part, name in PARTS[side.name].items():
-        tensor, form = getattr(side, part), OPERANDS[name].form
+        tensor, kind = getattr(side, part), OPERANDS[name].kind
         if tensor is None or part == "x":
             continue
         label = f"out for {side.name}" if part == "out" else name
-        if form is Form.HEADS:
+        if kind is Kind.HEADS:
             _check_shape(label, tensor, side.x.shape)
-        elif form is Form.WEIGHT:
+        elif name == "v_weight":
+            _check_shape("v_norm's weight", tensor, [dim])
+        elif kind is Kind.WEIGHT:
             _check_shape(name, tensor, [dim], [heads, dim], *[[heads * dim]] * options.across_heads)
-        elif form is Form.SCALE:
+        elif kind is Kind.SCALE:
             _check_shape(name, tensor, [], [1], [heads])
-        elif form is Form.MATRIX:
+        elif kind is Kind.MATRIX:
             _check_shape(name, tensor, [heads, dim, call.hidden.shape[-1]])
-        elif form is Form.SUMS:
+        elif kind is Kind.SUMS:
             _check_shape(name, tensor, [*tensor.shape[:1], heads, dim])
         elif tensor.dim() not in (3, 4) or tuple(tensor.shape[-2:]) != (heads, dim):
             raise ValueError(
@@ -312,16 +323,17 @@ def _check_parts(call: Call, side: Side) -> None:
                 f"expected [slots, {heads}, {dim}] or [pages, page_size, {heads}, {dim}]"
             )
         if part not in ("out", "cache"):
-            check_dtype(name, tensor, [side.dtype] if form is Form.MATRIX else FLOATS)
+            check_dtype(name, tensor, [side.dtype] if kind is Kind.MATRIX else FLOATS)
     if not options.shift:
         result = side.dtype if side.name == "v" else options.out_dtype or side.dtype
-        _check_destination(f"out for {side.name}", side.out, f"out_scale for {side.name}", side.out_scale, result)
-        _check_destination(f"{side.name}_cache", side.cache, f"{side.name}_scale", side.scale, side.dtype)
+        _check_destination(f"out for {side.name}", side.out, f"out_scale for {side.name}", side.out_scale, [result])
+        stored = [side.dtype, *[torch.bfloat16, torch.float16] * (side.dtype == torch.float32)]
+        _check_destination(f"{side.name}_cache", side.cache, f"{side.name}_scale", side.scale, stored)
 
 
-def _check_destination(name: str, tensor: Any, scale_name: str, scale: Any, dtype: torch.dtype) -> None:
+def _check_destination(name: str, tensor: Any, scale_name: str, scale: Any, dtypes: list[torch.dtype]) -> None:
     if tensor is not None:
-        check_dtype(name, tensor, [dtype, *FP8])
+        check_dtype(name, tensor, [*dtypes, *FP8])
     quantised = tensor is not None and tensor.dtype in FP8
     if quantised and scale is None:
         raise ValueError(f"{name} has dtype {tensor.dtype}, so it needs {scale_name}")

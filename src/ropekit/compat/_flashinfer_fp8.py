@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call.call import Call, Options
+from ..call.description import Call, Options
 from ..call.operands import FP8
 from ..call.validate import shown, validate
 from ..plans import overlap

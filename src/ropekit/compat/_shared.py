@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..call import private
-from ..call.call import Call, Describe, Options
+from ..call.description import Call, Describe, Options
 from ..call.validate import MAX_HEAD_DIM, shown
 from ..torch_ops.router import run, run_call
 

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..call.call import Call, Options
+from ..call.description import Call, Options
 from ..call.validate import shown
 from ..torch_ops.router import run
 from ._shared import as_integer, check_rank, check_tensors, contiguous_destination, pairing, unpack

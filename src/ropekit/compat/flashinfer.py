@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 
 from ..call import private
-from ..call.call import Call, Options
+from ..call.description import Call, Options
 from ..rope import Rope
 from ..scaling import Linear, Llama3
 from ..torch_ops.router import run

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..call.call import Call, Options
+from ..call.description import Call, Options
 from ..call.validate import check_integer
 from ..torch_ops.router import run
 from ._shared import check_tensors, same_dtype

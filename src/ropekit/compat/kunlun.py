@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from .. import axes
-from ..call.call import Call, Options
+from ..call.description import Call, Options
 from ..call.validate import shown
 from ..torch_ops.router import run
 from ._shared import (

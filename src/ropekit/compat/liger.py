@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ..axes import chunked
-from ..call.call import Call, Options
+from ..call.description import Call, Options
 from ..call.validate import check_integer, shown
 from ..torch_ops.router import run
 from ._shared import as_integer, as_sections, check_rank, check_tensors, same_dtype

@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..call.call import Call, Options
+from ..call.description import Call, Options
 from ..call.validate import shown
 from ..torch_ops.router import run
 from ._shared import as_float, check_tensors, pairing, same_dtype

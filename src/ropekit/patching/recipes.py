@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..backends import reference
-from ..call.call import Call, Options
+from ..call.description import Call, Options
 from ..call.operands import FLOATS
 from .probing import Unrecognised, attempt, is_close, isolated, noise
 from .tables import COLUMNS, PACKINGS, Tables, packed, unpacked

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
-from ..call.call import Call
+from ..call.description import Call
 from ..torch_ops.projection import project
 from ..torch_ops.router import run
 from . import steps

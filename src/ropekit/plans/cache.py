@@ -14,7 +14,7 @@ from torch.compiler import is_dynamo_compiling
 
 from ..backends import reference
 from ..call import private
-from ..call.call import Call, Describe, Outputs, flattened
+from ..call.description import Call, Describe, Outputs, flattened
 from ..call.layout import Launch
 from ..call.private import FORWARD_AD, LEVEL, count_dispatch_modes, getenv, increment_version
 from ..call.validate import check_indices, validate

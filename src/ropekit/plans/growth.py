@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..call.call import Call
+from ..call.description import Call
 from ..call.layout import Growing
-from ..call.operands import OPERANDS, Form
+from ..call.operands import OPERANDS, Kind
 from ..call.validate import validate
 
 PRIMES = (1009, 1013, 1019, 1021, 1031, 1033, 1039, 1049, 1051, 1061)
@@ -94,10 +94,10 @@ def _variable_dims(fixed: Family) -> tuple[list[dict[int, int]], list[int]]:
     dims: list[dict[int, int]] = [{} for _ in fixed.shapes]
     found: dict[Any, tuple[int, int]] = {}  # by what it counts: a size's number and value
     for name, view in call.tensors().items():
-        own, form = call.token_dims(name), OPERANDS[name].form
+        own, kind = call.token_dims(name), OPERANDS[name].kind
         counted: dict[int, Any] = dict(zip(own, range(rank - len(own), rank), strict=True))
-        if form is Form.SUMS or (form is Form.TABLE and call.positions is not None):
-            counted[0] = form
+        if kind is Kind.SUMS or (kind is Kind.TABLE and call.positions is not None):
+            counted[0] = kind
         shape, taken = fixed.shapes[fixed.sources[name]], dims[fixed.sources[name]]
         for dim, what in counted.items():
             size, step = view.shape[dim], view.stride(dim) * view.itemsize

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from ..call.call import Call
+from ..call.description import Call
 from ..call.operands import OPERANDS, PARTS
 
 SEARCH_STEPS = 200_000  # Slices and permutations need a few. Past this, overlap is assumed.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ..backends import Broken, warn_slow
-from ..call.call import Call, Describe
+from ..call.description import Call, Describe
 from ..call.layout import Growing, Launch, Layout, View, layout_of, no_launch
 from ..call.operands import OPERANDS, PARTS
 from . import choice, overlap

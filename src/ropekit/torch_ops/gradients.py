@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..backends import reference
-from ..call.call import Call, Outputs, arithmetic_dtype, flattened, from_names
-from ..call.operands import OPERANDS, PARTS, Form
+from ..call.description import Call, Outputs, arithmetic_dtype, flattened, from_names
+from ..call.operands import OPERANDS, PARTS, Kind
 from ..plans import cache, choice
 
 # How many (chunk, head) rows of partial weight gradients to aim for. It bounds the kernel's parallelism, and
@@ -34,7 +34,7 @@ def save(ctx: Any, call: Call, tensors: dict[str, Tensor], outputs: Outputs) -> 
     ctx.dtype, ctx.backend = tensors[call.lead()].dtype, choice.chosen.get()
     ctx.sides = [side for side in "qk" if side in tensors]
     if None not in learning and not call.options.has_norm():
-        tensors = {name: tensor for name, tensor in tensors.items() if OPERANDS[name].form is not Form.HEADS}
+        tensors = {name: tensor for name, tensor in tensors.items() if OPERANDS[name].kind is not Kind.HEADS}
     ctx.saved_names = tuple(tensors)
     ctx.set_materialize_grads(False)
     save_tensors(ctx, tensors.values())
@@ -110,7 +110,7 @@ def _like_their_operands(call: Call, grads: Gradients) -> Gradients:
     for name, grad in grads.items():
         if (operand := getattr(call, name)) is None:
             continue
-        if OPERANDS[name].form is Form.WEIGHT:
+        if OPERANDS[name].kind is Kind.WEIGHT:
             rank = 1 if operand.shape == grad.shape[-1:] else 2
             while grad.dim() > rank:  # One long, narrow sum would use few of a GPU's cores.
                 grad = grad.sum(0)

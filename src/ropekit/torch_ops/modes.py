@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..call import private
-from ..call.call import Call
+from ..call.description import Call
 
 
 def is_memory(call: Call) -> bool:

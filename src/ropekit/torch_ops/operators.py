@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..call.call import Call, Options, Outputs
+from ..call.description import Call, Options, Outputs
 from ..call.operands import OPERANDS, PARTS
 from ..call.validate import validate
 from ..plans import cache
@@ -42,7 +42,8 @@ _ROTATE_INTO = """rotate_into(
     Tensor? q_bias=None, Tensor? k_bias=None, bool subtract_mean=False, bool across_heads=False,
     bool after_rotation=False, Tensor? q_out_scale=None, Tensor? k_out_scale=None, Tensor? v_out_scale=None,
     bool shift=False, Tensor? hidden=None, Tensor? q_matrix=None, Tensor? k_matrix=None, Tensor? v_matrix=None,
-    Tensor? q_matrix_bias=None, Tensor? k_matrix_bias=None, Tensor? v_matrix_bias=None
+    Tensor? q_matrix_bias=None, Tensor? k_matrix_bias=None, Tensor? v_matrix_bias=None,
+    Tensor? v_weight=None, float? v_eps=None, float v_weight_offset=0.0
 ) -> ()"""
 
 # The gradients of q, k, q_weight and k_weight.
@@ -75,7 +76,7 @@ class Schema:
         name = LIBRARY.define(" ".join(schema.split()), tags=(torch.Tag.pt2_compliant_tag,))
         LIBRARY.impl(name, real, "CompositeExplicitAutograd")
         torch.library.register_fake(f"ropekit::{name}", fake, lib=LIBRARY)
-        self.names = tuple(re.findall(r"(\w+)(?:=\w+)?(?:,|\n\))", schema.partition("->")[0]))
+        self.names = tuple(re.findall(r"(\w+)(?:=[\w.]+)?(?:,|\n\))", schema.partition("->")[0]))
         self._defaults = tuple([Options._field_defaults.get(name) for name in self.names])
         self._tensor_names, self._option_names = (
             tuple([name for name in self.names if (name in OPERANDS) == is_tensor]) for is_tensor in (True, False)

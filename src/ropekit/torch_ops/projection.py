@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ..call import private
-from ..call.call import Call, Describe
+from ..call.description import Call, Describe
 from ..call.operands import PARTS
 from ..plans import choice
 from .router import run

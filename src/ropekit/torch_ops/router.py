@@ -15,7 +15,7 @@ from torch.compiler import is_dynamo_compiling
 from ..backends import reference, warn_slow
 from ..backends.reference.angles import exporting_onnx
 from ..call import private
-from ..call.call import Call, Describe, Outputs, flattened, from_names
+from ..call.description import Call, Describe, Outputs, flattened, from_names
 from ..call.operands import OPERANDS, WRITTEN
 from ..call.validate import check_indices, validate
 from ..plans import cache

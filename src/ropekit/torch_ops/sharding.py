@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.distributed.tensor import DTensor, Partial, Placement, Replicate, Shard
 
-from ..call.call import Call, Outputs
-from ..call.operands import OPERANDS, PARTS, Form
+from ..call.description import Call, Outputs
+from ..call.operands import OPERANDS, PARTS, Kind
 from ..call.validate import validate
 
 
@@ -75,7 +75,7 @@ def _check_sharded(call: Call) -> None:
 
 def _is_whole(name: str) -> bool:
     """Whether the operand must be placed just as q is, since a part of it will not do."""
-    return OPERANDS[name].form is Form.HEADS or OPERANDS[name].written
+    return OPERANDS[name].kind is Kind.HEADS or OPERANDS[name].written
 
 
 def _is_uniform(call: Call, name: str) -> bool:
@@ -114,17 +114,17 @@ def _sharded_dim(placement: Any, x: Tensor) -> int | None:
 
 def _matching_dim(call: Call, name: str, q_dim: int) -> int | None:
     """The axis of an operand that runs along an axis of q, or None if the operand is the same all along it."""
-    q, tensor, form = getattr(call, call.lead()), getattr(call, name), OPERANDS[name].form
-    if form is Form.HEADS or (form is Form.TABLE and call.tables_have_heads()):
-        return q_dim if tensor.shape[q_dim] != 1 or form is Form.HEADS else None
+    q, tensor, kind = getattr(call, call.lead()), getattr(call, name), OPERANDS[name].kind
+    if kind is Kind.HEADS or (kind is Kind.TABLE and call.tables_have_heads()):
+        return q_dim if tensor.shape[q_dim] != 1 or kind is Kind.HEADS else None
     if q_dim != call.options.head_axis % q.dim():
         for ours, theirs in zip(call.token_dims(call.lead())[::-1], call.token_dims(name)[::-1], strict=False):
             if ours == q_dim and tensor.shape[theirs] == q.shape[ours]:
                 return theirs
         return None
-    if form is Form.CACHE:
+    if kind is Kind.CACHE:
         return tensor.dim() - 2
-    per_head = (form is Form.WEIGHT and tensor.dim() == 2) or (form is Form.SCALE and tensor.numel() > 1)
+    per_head = (kind is Kind.WEIGHT and tensor.dim() == 2) or (kind is Kind.SCALE and tensor.numel() > 1)
     return 0 if per_head else None
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from ...call.operands import OPERANDS, Form
+from ...call.operands import OPERANDS, Kind
 from . import formats, ir, norm
 from .backward import backward
 from .forward import forward
@@ -49,7 +49,7 @@ def _check_indices(args: Arguments) -> None:
 
 
 def _sums(args: Arguments) -> list[str]:
-    return [name for name in args.operands if OPERANDS[name].form is Form.SUMS]
+    return [name for name in args.operands if OPERANDS[name].kind is Kind.SUMS]
 
 
 def _shares(args: Arguments) -> Value:

@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import torch
 
-from ...call.call import arithmetic_dtype
 from ...call.constants import unpack_frequencies
+from ...call.description import arithmetic_dtype
 from ...call.layout import Growing, Layout, View
-from ...call.operands import FP8, OPERANDS, Form
+from ...call.operands import FP8, OPERANDS, Kind
 from . import formats
 from .ir import Value
 from .rows import Decoded, Row
 
-_SCALARS = (Form.POSITIONS, Form.INDEX, Form.SCALE)  # read an element at a time
+_SCALARS = (Kind.POSITIONS, Kind.INDEX, Kind.SCALE)  # read an element at a time
 
 
 class Access(NamedTuple):
@@ -108,9 +108,9 @@ def _packer(layout: Layout, integers: list[int | Growing], floats: list[float]) 
 
 
 def _access(name: str, view: View) -> Access:
-    if OPERANDS[name].form in _SCALARS:
+    if OPERANDS[name].kind in _SCALARS:
         return Access(name, view.dtype, 0, False)
-    shared = OPERANDS[name].form is Form.WEIGHT and view.strides[0] == 0
+    shared = OPERANDS[name].kind is Kind.WEIGHT and view.strides[0] == 0
     return Access(name, view.dtype, view.shape[-1], view.strides[-1] == 1 or view.shape[-1] == 1, shared)
 
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ...call import private
-from ...call.call import Call, arithmetic_dtype
 from ...call.constants import constant, fixed_point_turns, frequencies_on, unpack_frequencies
+from ...call.description import Call, arithmetic_dtype
 from .pairs import Pair, cast, join, moved
 
 # Others lack float64 (MPS, some XPUs) or silently make it float32 (Ascend).

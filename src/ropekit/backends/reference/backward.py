@@ -5,7 +5,7 @@ from __future__ import annotations
 from torch import Tensor
 
 from ...call import private
-from ...call.call import Call, Side, arithmetic_dtype
+from ...call.description import Call, Side, arithmetic_dtype
 from ...call.operands import PARTS
 from .angles import table_pairing, table_rows
 from .forward import heads_last, multipliers_of, normalised, rotated, span, standardised, weighted

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...call import private
-from ...call.call import Call, Outputs, Side, arithmetic_dtype
+from ...call.description import Call, Outputs, Side, arithmetic_dtype
 from ...call.operands import FP8
 from .angles import angles_of, table_pairing
 from .pairs import Pair, cast, join, moved, split, swapped

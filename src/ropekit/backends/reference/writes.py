@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ...call.call import Call, Side, arithmetic_dtype
+from ...call.description import Call, Side, arithmetic_dtype
 from ...call.operands import FP8, PARTS
 from .backward import norm_backward
 from .forward import forward, forward_into, heads_last

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 
 from ...call.constants import fixed_point_turns, unpack_frequencies
 from ...call.layout import Growing, Layout, View, unit_of
-from ...call.operands import OPERANDS, PARTS, Form
+from ...call.operands import OPERANDS, PARTS, Kind
 from .backward import norm_backward_kernel
 from .kernels import rotate_kernel
 from .projection import project_kernel
@@ -125,7 +125,7 @@ def build(
         turns=address("turns"),
         axes=address("axes"),
     )
-    chunks = next((view.shape[0] for name, view in views.items() if OPERANDS[name].form is Form.SUMS), 0)
+    chunks = next((view.shape[0] for name, view in views.items() if OPERANDS[name].kind is Kind.SUMS), 0)
     page_size = max([views[name].shape[1] for name in ("k_cache", "v_cache") if _is_paged(views.get(name))], default=1)
     tokens = Tokens(
         total=Parameter("tokens"),
@@ -147,7 +147,7 @@ def _is_paged(cache: View | None) -> bool:
 
 
 def _is_double(layout: Layout) -> bool:
-    heads = [view for name, view in layout.views.items() if OPERANDS[name].form in (Form.HEADS, Form.CACHE)]
+    heads = [view for name, view in layout.views.items() if OPERANDS[name].kind in (Kind.HEADS, Kind.CACHE)]
     return any(view.dtype == torch.float64 for view in heads)
 
 
@@ -172,18 +172,18 @@ def _phase(layout: Layout, name: str, misaligned: Mapping[str, int]) -> int | No
 
 def _strided(name: str, view: View, address: int) -> Strided:
     # Only what vector accesses need is compiled in, so that other lengths and slices share a kernel.
-    form = OPERANDS[name].form
-    vectors = form not in (Form.POSITIONS, Form.INDEX, Form.SCALE)
+    kind = OPERANDS[name].kind
+    vectors = kind not in (Kind.POSITIONS, Kind.INDEX, Kind.SCALE)
     alignment = _alignment(view, address) if vectors else view.dtype.itemsize
     divisibility = max(alignment // view.dtype.itemsize, 1)
     strides: list[Any] = [Parameter(stride, divisibility=divisibility) for stride in view.strides]
     if vectors and view.strides[-1] == 1:
         strides[-1] = 1
-    if form is not Form.TABLE and len(strides) > 1 and view.strides[-2] in (0, view.shape[-1]):
+    if kind is not Kind.TABLE and len(strides) > 1 and view.strides[-2] in (0, view.shape[-1]):
         strides[-2] = view.strides[-2]  # Adjacent heads then cost no arithmetic, and a shared weight one load.
-    if form is Form.MATRIX:
+    if kind is Kind.MATRIX:
         strides = list(view.strides)
-    if form is Form.SCALE and view.strides[0] == 0:
+    if kind is Kind.SCALE and view.strides[0] == 0:
         strides[0] = 0
     return Strided(
         Parameter(name, f"*{TYPE_NAMES[view.dtype]}", alignment),

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from ...call import private
-from ...call.call import Call, Options
+from ...call.description import Call, Options
 from ...call.validate import shown, validate
 from ...plans import choice
 from ...torch_ops.gradients import save_tensors

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ... import axes
 from ...call import private
-from ...call.call import Call
+from ...call.description import Call
 from ...torch_ops.router import run
 from .._shared import Sections, run_on_copies, table_call, unpack
 from .._tables import outside_modes

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ...call import private
-from ...call.call import Call, Options
+from ...call.description import Call, Options
 from ...call.validate import shown
 from ...torch_ops.router import run
 from .._shared import as_float, as_integer, check_rank, check_tensors, flat_call, pairing, same_dtype, split_qkv, unpack

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...call.call import Call, Options
+from ...call.description import Call, Options
 from ...compat._shared import split_qkv, unpack
 from ...torch_ops.projection import projecting
 

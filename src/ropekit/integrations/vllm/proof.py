@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from ...backends import reference
-from ...call.call import Options
+from ...call.description import Options
 from ...call.private import is_intercepted
 from ...call.validate import PAIRINGS, validate
 from ...compat._shared import pairing

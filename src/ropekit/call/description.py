@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .operands import OPERANDS, PARTS, SIDES, WRITTEN, Form
+from .operands import OPERANDS, PARTS, SIDES, WRITTEN, Kind
 
 
 class Options(NamedTuple):
@@ -36,8 +36,11 @@ class Options(NamedTuple):
     across_heads: bool = False
     after_rotation: bool = False
     shift: bool = False  # k is overwritten where it lies, which with slots is in k_cache. It may be FP8, unscaled.
+    v_eps: float | None = None  # None: no norm of v. It is a plain RMSNorm, whatever the options of q's and k's say.
+    v_weight_offset: float = 0.0
 
     def has_norm(self) -> bool:
+        """Of q and k."""
         return self.eps is not None
 
     def pairings(self) -> tuple[str, str]:
@@ -68,11 +71,12 @@ class Side(NamedTuple):
 
 
 class Call(NamedTuple):
-    """Get q, k and v; normalise and rotate q and k; quantise; write. `OPERANDS` says what each tensor is.
+    """Get q, k and v; normalise; rotate q and k; quantise; write. `OPERANDS` says what each tensor is.
 
     Angles come from `cos` and `sin`, from `options.frequencies`, or from `inv_freq`, which gives
     `position / position_divisor * inv_freq` in its own dtype. `offsets` are added to `positions`.
-    A missing `q_out` or `k_out` is allocated, unless the options say `inplace` or drop k.
+    A missing `q_out` or `k_out` is allocated, unless the options say `inplace` or drop k. `inplace` overwrites v too
+    if it has a norm.
 
     With `q_grad` or `k_grad` the call is the norm's backward: it writes the gradients of q and k to their outputs, and
     partial sums of the weights' and biases' gradients to the `sums`.
@@ -96,6 +100,7 @@ class Call(NamedTuple):
     q_bias: Any = None
     k_bias: Any = None
     v: Any = None
+    v_weight: Any = None
     q_out: Any = None
     k_out: Any = None
     v_out: Any = None
@@ -173,14 +178,14 @@ class Call(NamedTuple):
 
     def token_dims(self, name: str) -> list[int]:
         """The axes of an operand that follow the last of the token axes."""
-        form, rank = OPERANDS[name].form, getattr(self, name).dim()
-        if form is Form.HEADS or (form is Form.TABLE and self.tables_have_heads()):
+        kind, rank = OPERANDS[name].kind, getattr(self, name).dim()
+        if kind is Kind.HEADS or (kind is Kind.TABLE and self.tables_have_heads()):
             return [dim for dim in range(rank - 1) if dim != self.options.head_axis % rank]
-        if form is Form.TABLE:
+        if kind is Kind.TABLE:
             return list(range(rank - 1)) if self.positions is None else []
-        if form is Form.POSITIONS:
+        if kind is Kind.POSITIONS:
             return list(range(0 if self.options.axes is None else 1, rank))
-        return list(range(rank)) if form is Form.INDEX else []
+        return list(range(rank)) if kind is Kind.INDEX else []
 
     def token_shape(self, name: str | None = None) -> tuple[int, ...]:
         name = name or self.lead()
@@ -204,7 +209,8 @@ class Call(NamedTuple):
     def with_outputs(self) -> Call:
         """The same call with every destination spelled out. A side is in place if its `out` is its `x`."""
         if self.options.inplace:
-            return self._replace(q_out=self.q, k_out=self.k if self.options.keep_k else None)
+            v_out = self.v if self.options.v_eps is not None and self.v_out is None else self.v_out
+            return self._replace(q_out=self.q, k_out=self.k if self.options.keep_k else None, v_out=v_out)
         dtype = self.options.out_dtype
         new: dict[str, Any] = {
             PARTS[side]["out"]: torch.empty_like(getattr(self, side), dtype=dtype) for side in self.missing_outputs()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from .call import Call, Side
+from .description import Call, Side
 
 
 def follows(shape: Sequence[int], tokens: Sequence[int], match_last: bool = True) -> bool:
