@@ -15,9 +15,8 @@ MODULES = {
     for path in PACKAGE.rglob("*.py")
 }
 # Each part imports only from those before it.
-ORDER = (
-    "call backends plans torch_ops options scaling ladders axes config rotation rope compat patching integrations cli"
-)
+ORDER = "call backends plans torch_ops options scaling scale_inv_freq axes config rotation rope"
+ORDER += " compat patching integrations cli"
 
 
 def imports_of(name):

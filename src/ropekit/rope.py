@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import ladders
 from .backends import reference
 from .call import private, validate
 from .call.constants import pack_frequencies, unpack_frequencies, without_factor
@@ -20,6 +19,7 @@ from .call.operands import FLOATS, POSITIONS
 from .call.validate import shown
 from .options import QKNorm, Store
 from .rotation import Pair, as_axes, check_head_dim, describe_rotation, run_with_steps
+from .scale_inv_freq import NotGeometric, scale_each
 from .scaling import Scaling
 from .torch_ops.router import for_each_token, run
 
@@ -260,10 +260,10 @@ class Rope(nn.Module):
         try:
             inv_freq = given or [self.base ** (-i / self.rotary_dim) for i in range(0, self.rotary_dim, 2)]
             if scaling is not None and given and scaling._needs_ladder:
-                inv_freq = ladders.scale_each(scaling, given, self.axes, self.base)
+                inv_freq = scale_each(scaling, given, self.axes, self.base)
             elif scaling is not None:
                 inv_freq = scaling._scale(inv_freq, self.base)
-        except ladders.NoLadder as reason:
+        except NotGeometric as reason:
             if not stored:
                 raise
             # The first release took such frequencies, and what it stored must open.

@@ -13,7 +13,7 @@ from .scaling import Scaling
 TOLERANCE = 1e-5  # allows for frequencies that were computed in float32
 
 
-class NoLadder(ValueError):
+class NotGeometric(ValueError):
     pass
 
 
@@ -28,7 +28,7 @@ def scale_each(scaling: Scaling, inv_freq: Sequence[float], axes: Sequence[int] 
         own_base = _base_of(ladder, base)
         # Axes that start on different rungs may be sharing one ladder, in another order.
         if own_base is None or not math.isclose(ladder[0], inv_freq[0], rel_tol=TOLERANCE):
-            raise NoLadder(
+            raise NotGeometric(
                 f"{type(scaling).__name__} scaling needs inv_freq to be one ladder of frequencies that fall by a "
                 "constant ratio, or one for each axis with the same start. Scale each part yourself, as "
                 "Rope(dim, base, scaling=...).inv_freq does, and pass the result without scaling"
@@ -39,7 +39,7 @@ def scale_each(scaling: Scaling, inv_freq: Sequence[float], axes: Sequence[int] 
 
 
 def _base_of(ladder: Sequence[float], given: float) -> float | None:
-    if min(ladder) <= 0 <= max(ladder):  # All may be negative, where a model turns the other way.
+    if min(ladder) <= 0 <= max(ladder):  # All may be negative, where a model rotates the other way.
         return None
     count = len(ladder)
     for base in (given, (ladder[0] / ladder[-1]) ** (count / max(count - 1, 1))):
