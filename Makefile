@@ -1,16 +1,23 @@
 PYTHON ?= python3
 BIN := .venv/bin
 WORKERS ?= 2
+GPU_WORKERS ?= 16
 
 OLDEST_TORCH := torch==2.10.0
 
-.PHONY: run test test-torch lint
+.PHONY: run test test-gpu test-torch lint
 
 run: .venv/installed
 	$(BIN)/ropekit bench --quick
 
 test: .venv/installed .vllm/installed
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n $(WORKERS) --dist worksteal
+
+# On one card, with the packages that $(PYTHON) has already. It installs and downloads nothing.
+test-gpu:
+	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("test-gpu: PyTorch finds no GPU")'
+	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
+		$(PYTHON) -m pytest -q -n $(GPU_WORKERS) --dist loadgroup --durations 10
 
 # Each takes several GB, since PyPI's builds of torch bring CUDA. vLLM's tests need the torch of .venv.
 test-torch: test-torch-oldest test-torch-newest

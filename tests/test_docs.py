@@ -1,25 +1,97 @@
-"""The README's and the manual's `python` blocks run, and their links lead somewhere."""
+"""Every Python block of the README and the manual runs, and every link leads to a file and a heading.
 
+A page's blocks share their variables. They run in a folder with `config.json`, `hub/` and, under its own name, a tiny
+stand-in for each published model that they load. Without a GPU, "cuda" becomes "cpu".
+"""
+
+import ast
+import importlib.util
+import json
 import re
-from pathlib import Path
+import subprocess
+import sys
 
 import pytest
+import torch
+from integrations import cpu_setup
+from manual import PAGES, ROOT, anchors, broken_links, python_blocks
+from small_checkpoints import QWEN3, SAVERS
 
-ROOT = Path(__file__).parent.parent
-PAGES = {page.name: page for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]}
-CODE = {name: re.findall(r"^```python\n(.*?)^```", page.read_text(), re.M | re.S) for name, page in PAGES.items()}
+GPU = torch.cuda.is_available()
+CODE = {name: python_blocks(page.read_text()) for name, page in PAGES.items()}
+OPTIONAL = "accelerate diffusers kernels onnx onnxruntime peft sentence_transformers timm torchao transformers"
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if CODE[name]])
+def imports(block):
+    return set(re.findall(r"^ *(?:import|from) (\w+)", block, re.M))
+
+
+def needs(block):
+    """What a machine may lack: "vllm", "gpu" or an optional package."""
+    if "vllm" in imports(block):
+        return {"vllm"}
+    needs_gpu = re.search(r"torch\.cuda\.(?!is_available)", block)
+    return imports(block) & set(OPTIONAL.split()) | ({"gpu"} if needs_gpu else set())
+
+
+def is_present(need):
+    return GPU if need == "gpu" else need != "vllm" and importlib.util.find_spec(need) is not None
+
+
+def furnish(folder, code):
+    (folder / "config.json").write_text(json.dumps(QWEN3))
+    (folder / "hub").symlink_to(ROOT / "hub")
+    for name, save in SAVERS.items():
+        if name in code:
+            save(folder / name)
+
+
+@pytest.mark.parametrize("name", [name for name in PAGES if any("vllm" not in needs(block) for block in CODE[name])])
 def test_the_code_runs(name, tmp_path, monkeypatch):
+    blocks = [block for block in CODE[name] if "vllm" not in needs(block) and (GPU or "gpu" not in needs(block))]
     monkeypatch.chdir(tmp_path)
+    furnish(tmp_path, "".join(blocks))
     namespace = {"__name__": "__main__"}
-    for number, block in enumerate(CODE[name], 1):
-        exec(compile(block, f"{name}, block {number}", "exec"), namespace)
+    try:
+        for block in blocks:
+            if missing := [need for need in needs(block) if not is_present(need)]:
+                pytest.skip(f"the rest of {name} needs {', '.join(missing)}")
+            exec(compile(block if GPU else block.replace('"cuda"', '"cpu"'), PAGES[name], "exec"), namespace)
+    finally:
+        if torch.distributed.is_initialized():
+            torch.distributed.destroy_process_group()
+
+
+@pytest.mark.skipif(not (cpu_setup.VLLM / "vllm").is_dir(), reason="vLLM is not in .vllm")
+@pytest.mark.parametrize("name", [name for name in PAGES if any("vllm" in needs(block) for block in CODE[name])])
+def test_the_code_for_vllm_runs(name, tmp_path):
+    """Importing vLLM patches PyTorch, so it gets a process of its own."""
+    code = "".join(block for block in CODE[name] if "vllm" in needs(block))
+    furnish(tmp_path, code)
+    environment = cpu_setup.environment(tmp_path)
+    run = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout + run.stderr
 
 
 @pytest.mark.parametrize("name", PAGES)
-def test_links_lead_to_files(name):
-    prose = re.sub(r"`+[^`]*`+", "", PAGES[name].read_text())
-    links = re.findall(r"\]\((?!https?:|#)([^)#]+)", prose)
-    assert [link for link in links if not (PAGES[name].parent / link).exists()] == []
+def test_every_block_parses_and_loads_no_model_but_the_stand_ins(name):
+    for block in CODE[name]:
+        ast.parse(block, name)
+        assert set(re.findall(r'(?:from_pretrained\(|model=)"([\w.-]+/[\w.-]+)"', block)) <= SAVERS.keys()
+
+
+@pytest.mark.parametrize("name", PAGES)
+def test_links_lead_to_files_and_headings(name):
+    assert broken_links(PAGES[name]) == []
+
+
+def test_a_dead_anchor_is_noticed(tmp_path):
+    (tmp_path / "a.md").write_text("# `Rope`: a [name](b.md)\n```sh\n# comment\n```\n## Twice\n## Twice\n")
+    (tmp_path / "b.md").write_text("# Here\n[a](a.md#twice-1) [b](a.md#comment) [c](#here) [d](c.md)\n\n[e]: #gone\n")
+    assert anchors((tmp_path / "a.md").read_text()) == {"rope-a-name", "twice", "twice-1"}
+    assert broken_links(tmp_path / "b.md") == ["a.md#comment", "c.md", "#gone"]
+
+
+def test_indented_blocks_are_found_under_any_name_of_python():
+    text = "- item\n\n  ```py\n  a = 1\n  ```\n\n```text\nb\n```\n\n```python\nc = 2\n```\n"
+    assert [block.lstrip("\n") for block in python_blocks(text)] == ["a = 1\n", "c = 2\n"]

@@ -82,6 +82,7 @@ def test_a_normed_token_has_the_same_bits_at_every_tile_size(dtype, dim, rotary_
         assert_same(rope(q[part], k[part], positions[part], norm=norm), [x[part] for x in whole])
 
 
+@pytest.mark.xdist_group("large")  # Side by side, these would not fit the card.
 @pytest.mark.parametrize("job", ["table", "Rope", "mrope", "norm and store", "backward"])
 def test_offsets_past_two_to_the_31(job):
     tokens, axes = 524_289, [0] * 16 + [1] * 48 if job == "mrope" else None
@@ -105,6 +106,7 @@ def test_offsets_past_two_to_the_31(job):
     assert_same(last_token(q, positions), last_token(q[-1:].clone(), positions[..., -1:].clone()))
 
 
+@pytest.mark.xdist_group("large")
 def test_a_packed_qkv_past_two_to_the_31():
     qkv, positions = randn("cuda", 7200, 90, 3, 16, 72), torch.arange(90).cuda()
     last = qkv[-1:].clone()

@@ -292,6 +292,7 @@ def failures(tmp_path_factory):
     return [json.loads((folder / f"{rank}.json").read_text()) for rank in range(RANKS)]
 
 
+@pytest.mark.xdist_group("ranks")
 @pytest.mark.parametrize("name", CHECKS)
 def test_on_two_ranks(name, failures):
     for of_rank in failures:
