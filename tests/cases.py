@@ -105,7 +105,11 @@ def random_call(rng, device, backward=False):
     else:
         options = _add_angles(rng, tensors, options, tokens, dtype)
     if not backward and not two and rng.random() < (0.7 if stored else 0.1):
-        tensors["v"] = headed(rng.choice([1, 2]), rng.choice([dims[1], 5, 64]))
+        tensors["v"] = headed(rng.choice([1, 2]), rng.choice([dims[1], 5, 64, 512]))
+        if chance(0.5):
+            options = options._replace(v_eps=rng.choice([1e-6, 0.1]), v_weight_offset=rng.choice([0.0, 1.0]))
+            if chance(0.7):
+                tensors["v_weight"] = torch.randn(tensors["v"].shape[-1]).to(rng.choice([dtype, *FLOATS]))
         if not stored or rng.random() < 0.2:
             tensors["v_out"] = torch.randn_like(tensors["v"])
             if chance(0.3):
@@ -114,7 +118,8 @@ def random_call(rng, device, backward=False):
         places = _add_slots(rng, tensors, tokens)
         for name in [name for name in "kv" if name in tensors]:
             x = tensors[name]
-            tensors[f"{name}_cache"] = torch.randn(*places, x.shape[head_axis], x.shape[-1]).to(dtype)
+            cache_dtype = rng.choice(FLOATS[:3]) if dtype == torch.float32 else dtype
+            tensors[f"{name}_cache"] = torch.randn(*places, x.shape[head_axis], x.shape[-1]).to(cache_dtype)
             if rng.random() < 0.5:
                 _make_fp8(rng, tensors, f"{name}_cache", f"{name}_scale", x.shape[head_axis])
     return Call(options, **{name: guarded(rng, values, device) for name, values in tensors.items()})
@@ -201,7 +206,7 @@ def check_call(call):
     written = [name for name in WRITTEN if getattr(call, name) is not None]
 
     if call.cos is not None and not call.options.has_norm():
-        for name in written:
+        for name in [name for name in written if call.options.v_eps is None or not name.startswith("v")]:
             assert torch.equal(bits(getattr(call, name)), bits(getattr(twin, name))), f"{name} differs from reference"
     for name, (right, allowed) in expected_results(before).items():
         result = getattr(call, name).cpu().double()

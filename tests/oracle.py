@@ -31,6 +31,9 @@ def expected_results(call):
             results[f"{name}_out"] = [x.movedim(-2, options.head_axis) for x in both]
         if (cache := getattr(call, f"{name}_cache", None)) is not None:
             both = _quantised(values, allowed, cache.dtype, getattr(call, f"{name}_scale"))
+            if dtype == torch.float32 and cache.itemsize == 2:
+                info = torch.finfo(cache.dtype)
+                both = values, allowed + (values.abs() + info.tiny) * info.eps * 0.51
             results[f"{name}_cache"] = _cached(cache, call.slots, *both)
 
     if options.pairing == "two_tensors":
@@ -58,7 +61,13 @@ def expected_results(call):
         for sums, total in (("sums", dweight), ("bias_sums", dbias)):
             if getattr(call, f"{name}_{sums}") is not None:
                 results[f"{name}_{sums}"] = total, torch.tensor(100 * slack)
-    if call.v is not None:
+    if options.v_eps is not None:
+        v = heads_last(call.v)
+        unit = v * (v.square().mean(-1, keepdim=True) + options.v_eps).rsqrt()
+        y = unit if call.v_weight is None else unit * (call.v_weight.double() + options.v_weight_offset)
+        allowed = (rounding + (1e-14 if double else 1e-6)) * y.abs() + torch.finfo(dtype).tiny * rounding * 4
+        put("v", y, allowed + (1e-15 if double else 2e-7) * unit.abs())  # The offset may cancel a weight.
+    elif call.v is not None:
         put("v", heads_last(call.v), torch.zeros_like(heads_last(call.v)))
     return results
 

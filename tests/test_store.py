@@ -6,7 +6,7 @@ import torch
 from eager import assert_same, randn
 from torch.testing import assert_close
 
-from ropekit import QKNorm, Rope, Store
+from ropekit import QKNorm, Rope, Store, VNorm
 
 
 def inputs(device, slots):
@@ -62,6 +62,40 @@ def test_an_fp8_cache_gets_the_rounded_value_divided_and_saturated(device, fp8, 
     assert_same(caches.float(), eager.to_fp8(torch.stack([rotated, v]).float() / scale[:, None], fp8).float())
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+@pytest.mark.parametrize("fp8", [False, True])
+def test_mlas_latent_is_normed_on_its_way_to_the_cache(device, fp8, inplace):
+    q, (latent, k) = randn(device, 3, 4, 24), randn(device, 3, 1, 104).split([96, 8], -1)
+    weight, given, slots = randn(device, 96), latent.clone(), torch.tensor([5, -1, 2], device=device)
+    cache = torch.zeros(8, 1, 104, device=device).to(torch.float8_e4m3fn if fp8 else q.dtype)
+    scale = torch.tensor(0.25, device=device) if fp8 else None
+    store = Store(k_cache=cache[..., 96:], v_cache=cache[..., :96], v=latent, slots=slots, k_scale=scale, v_scale=scale)
+    store.v_norm = VNorm(weight, eps=0.5, weight_offset=1.0)
+    Rope(8, pairing="interleaved")(q[..., 16:], k, slots, store=store, inplace=inplace)
+    normed = eager.rms_norm(given.double(), weight.double() + 1, 0.5).to(q.dtype)
+    assert_same(latent, normed if inplace else given)  # A token without a slot is normed too.
+    stored = eager.to_fp8(normed.float() / scale, cache.dtype) if fp8 else normed
+    assert_same(cache.float()[[5, 2], :, :96], stored.float()[[0, 2]])
+
+
+@pytest.mark.parametrize("flag", ["subtract_mean", "across_heads", "after_rotation"])
+def test_vs_norm_takes_no_option_from_that_of_q_and_k(device, flag):
+    q, k, _, positions, slots = inputs(device, [0, 1, 2])
+    caches, norm = randn(device, 2, 3, 2, 16), QKNorm(None, None, eps=3.0, weight_offset=2.0, **{flag: True})
+    weight = randn(device, 16)
+    store = Store(k_cache=caches[0], v_cache=caches[1], v=k, slots=slots, v_norm=VNorm(weight))  # Gemma 4's v is its k.
+    Rope(16)(q, k, positions, norm=norm, store=store)
+    assert_same(caches[1], eager.rms_norm(k.double(), weight.double(), 1e-6).to(k.dtype))
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_float32_is_rounded_once_into_a_16_bit_cache(device, dtype):
+    k, v = randn(device, 2, 3, 2, 16, dtype=torch.float32)
+    caches, slots = torch.zeros(2, 3, 2, 16, dtype=dtype, device=device), torch.arange(3, device=device)
+    rotated = Rope(16)(None, k, slots, store=Store(k_cache=caches[0], v_cache=caches[1], v=v, slots=slots))[1]
+    assert_same(caches, torch.stack([rotated, v]).to(dtype))
+
+
 def test_writes_bump_versions(device):
     q, k, v = (randn(device, 2, 2, 16) for _ in range(3))
     k_cache, v_cache, slots = randn(device, 4, 2, 16), randn(device, 4, 2, 16), torch.arange(2, device=device)
@@ -72,8 +106,9 @@ def test_writes_bump_versions(device):
         assert bumped == [True, True, False, True, True]
 
 
-def test_a_v_without_values(device):
+@pytest.mark.parametrize("v_norm", [None, VNorm(None)])
+def test_a_v_without_values(device, v_norm):
     q, k, v, positions, slots = inputs(device, [0, 1, 2])
     cache = torch.zeros_like(k)
-    store = Store(k_cache=cache, v_cache=randn(device, 3, 2, 0), v=v[..., :0], slots=slots)
+    store = Store(k_cache=cache, v_cache=randn(device, 3, 2, 0), v=v[..., :0], slots=slots, v_norm=v_norm)
     assert_same(Rope(16)(q, k, positions, store=store)[1], cache)

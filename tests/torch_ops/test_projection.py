@@ -105,13 +105,14 @@ def test_where_it_would_not_win_pytorchs_matmuls_run_without_a_warning(why, recw
     torch.testing.assert_close([x.double() for x in results[1]], list(exact(*given)), rtol=0.03, atol=0.03)
 
 
-@pytest.mark.parametrize("fp8", [False, True])
-def test_it_writes_a_cache_and_fp8_queries_as_the_rotation_kernel_does(fp8):
+@pytest.mark.parametrize(("fp8", "v_norm"), [(False, False), (True, False), (False, True)])
+def test_it_writes_a_cache_and_fp8_queries_as_the_rotation_kernel_does(fp8, v_norm):
     """The matrices pick values of x, so every matmul gives the same bits."""
     x, picked = randn(DEVICE, 5, 256), torch.eye(256, dtype=torch.bfloat16, device=DEVICE)[torch.randperm(256)]
     q, k, v = F.linear(x, picked).view(5, 4, 64).split([2, 1, 1], 1)
     slots, scale = torch.tensor([3, -1, 0, 9, 4], device=DEVICE), torch.full((1,), 0.1, device=DEVICE) if fp8 else None
     options = Options(frequencies=pack_frequencies([0.9**i for i in range(32)], 1.0), eps=1e-6, keep_k=False)
+    options = options._replace(v_eps=1e-5 if v_norm else None)
     results = []
     for projected in (False, True):
         out, caches = (
@@ -120,6 +121,7 @@ def test_it_writes_a_cache_and_fp8_queries_as_the_rotation_kernel_does(fp8):
         )
         call = Call(options, q, k, positions=slots + 7, v=v, q_out=out, q_out_scale=scale, slots=slots)
         call = call._replace(k_cache=caches[0], v_cache=caches[1], k_scale=scale, v_scale=scale)
+        call = call._replace(v_weight=x[0, :64] if v_norm else None)
         run_call(projection.projecting(call, x, picked.split([128, 64, 64]), [None] * 3) if projected else call)
         results.append((out.float(), caches.float()))
     assert_same(*results)

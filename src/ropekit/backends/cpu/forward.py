@@ -25,9 +25,9 @@ def forward(token: Token) -> None:
             rotation.of_pairs(head, Pairs(q.input(head), k.input(head)), Pairs(q.row("out", head), k.row("out", head)))
     else:
         for side in filter(args.__contains__, "qk"):
-            _rotate(Heads(token, side), rotation)
-    if "v" in args:
-        _pass_on(Heads(token, "v"))
+            _run_steps(Heads(token, side), rotation)
+    if "v" in args and args.operands["v"].width:
+        (_run_steps if "v_eps" in args else _pass_on)(Heads(token, "v"))
 
 
 def _shift_in_cache(token: Token) -> None:
@@ -38,14 +38,14 @@ def _shift_in_cache(token: Token) -> None:
             rotation.of_head(heads, head, key, key, rest_is_there=True)
 
 
-def _rotate(heads: Heads, rotation: Rotation) -> None:
-    args, normed = heads.args, "eps" in heads.args
+def _run_steps(heads: Heads, rotation: Rotation | None = None) -> None:
+    args, normed = heads.args, heads.eps in heads.args
     if "out" not in heads and "cache" not in heads:
         return
     for head, x in _normalised(heads, rotation) if normed else ((head, heads.input(head)) for head in heads.each()):
         direct = "out" in heads and "out_scale" not in heads
         result = heads.row("out", head) if direct else args.scratch("result", heads.width, args.result_dtype)
-        if args.variant.after_rotation:
+        if rotation is None or args.variant.after_rotation:
             copy(x, result, heads.width)
         else:
             rotation.of_head(heads, head, x, result, rest_is_there=heads.in_place and not normed)
@@ -56,7 +56,7 @@ def _rotate(heads: Heads, rotation: Rotation) -> None:
                 _write(heads, head, result, "cache", "scale")
 
 
-def _normalised(heads: Heads, rotation: Rotation) -> Iterator[tuple[Value, Source]]:
+def _normalised(heads: Heads, rotation: Rotation | None) -> Iterator[tuple[Value, Source]]:
     for group in norm.groups(heads):
         unit, _ = group.standardised(norm_input(heads, group, rotation))
         for head in group.each():

@@ -24,6 +24,10 @@ class Heads:
         source = self.args.operands[self._names[self._source]]
         self.count, self.width, self.dtype = self.args.get(f"{source.name}.shape", -2), source.width, source.dtype
         self.in_place = side in self.args.variant.in_place
+        self.variant, self.eps = self.args.variant, "eps"
+        if side == "v":  # Its norm is always a plain RMSNorm.
+            self.variant = self.variant._replace(subtract_mean=False, across_heads=False, after_rotation=False)
+            self.eps = "v_eps"
         self._place = self._page_and_slot() if "cache" in self else ()
 
     def __contains__(self, part: str) -> bool:
@@ -52,7 +56,7 @@ class Heads:
                 continue
             with self.f.prologue():
                 # Across heads, all of this token's have been read before the walk starts.
-                lead = self.count if args.variant.across_heads else self.count.at_most(PREFETCH_DISTANCE // size)
+                lead = self.count if self.variant.across_heads else self.count.at_most(PREFETCH_DISTANCE // size)
                 last, stride = self.count - lead, args.get(f"{operand.name}.strides", 0)
                 in_this_token = lead * stride
                 in_the_next = args.get(f"{operand.name}.token_strides", -1) - last * stride

@@ -45,19 +45,19 @@ class Group:
 
     def standardised(self, x: ByHead) -> tuple[ByHead, Callable[[Value], Value]]:
         """x with a mean square of 1, and the factor that gave it that."""
-        args = self._args
-        split = self._heads.dtype == torch.bfloat16 and not args.variant.after_rotation
-        centre = self.mean(x, split) if args.variant.subtract_mean else None
+        args, variant = self._args, self._heads.variant
+        split = self._heads.dtype == torch.bfloat16 and not variant.after_rotation
+        centre = self.mean(x, split) if variant.subtract_mean else None
 
         def centred(head: Value) -> Source:
             return Mapped.minus(x(head), centre(head)) if centre else x(head)
 
         # Short of underflow, the square of a 16-bit value is exact, so fusing it with the addition changes nothing.
-        is_exact = self._heads.dtype.itemsize == 2 and not centre and not args.variant.after_rotation
+        is_exact = self._heads.dtype.itemsize == 2 and not centre and not variant.after_rotation
         squares = self._means(
             centred, split, lambda total, x: x.call("fmuladd", x, total) if is_exact else total + x * x
         )
-        scale = self._by_head(squares.like(1) / (squares + args.number("eps", args.kind)).call("sqrt"))
+        scale = self._by_head(squares.like(1) / (squares + args.number(self._heads.eps, args.kind)).call("sqrt"))
         return lambda head: Mapped.times(centred(head), scale(head)), scale
 
     def mean(self, x: ByHead, split: bool = False) -> Callable[[Value], Value]:
@@ -88,7 +88,7 @@ class Group:
 
 
 def groups(heads: Heads) -> Iterator[Group]:
-    if heads.args.variant.across_heads:
+    if heads.variant.across_heads:
         yield Group(heads, heads.f.integer(0), heads.count, None)
         return
     size = max(1, min(TOGETHER, GROUP_BYTES // (heads.width * heads.dtype.itemsize)))
@@ -122,4 +122,5 @@ def _combined(heads: Heads, head: Value, x: Source, part: str, operation: Callab
 def _factors(args: Arguments, name: str, row: Row) -> Source:
     if OPERANDS[name].part == "bias":
         return row
-    return Mapped.of(args.kind, lambda weight: weight + args.number("weight_offset", args.kind), row)
+    offset = args.number("v_weight_offset" if name == "v_weight" else "weight_offset", args.kind)
+    return Mapped.of(args.kind, lambda weight: weight + offset, row)

@@ -67,6 +67,8 @@ def split(layout: Layout, pool_address: int, grain: int) -> tuple[Variant, Calla
     floats: dict[str, tuple[float, ...]] = {"position_divisor": (options.position_divisor,)}
     if options.has_norm():
         floats["eps"], floats["weight_offset"] = (options.eps or 0.0,), (options.weight_offset,)
+    if options.v_eps is not None:
+        floats["v_eps"], floats["v_weight_offset"] = (options.v_eps,), (options.v_weight_offset,)
     if options.frequencies is not None:
         floats["frequencies"], factor = unpack_frequencies(options.frequencies)
         floats["factor"] = (factor,)

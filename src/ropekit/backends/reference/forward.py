@@ -7,7 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ...call import private
-from ...call.description import Call, Outputs, Side, arithmetic_dtype
+from ...call.description import Call, Options, Outputs, Side, arithmetic_dtype
 from ...call.operands import FP8
 from .angles import angles_of, table_pairing
 from .pairs import Pair, cast, join, moved, split, swapped
@@ -42,6 +42,19 @@ def forward_into(call: Call) -> None:
             own = cast(x if source == destination else join(*split(x, source), destination), own_factor.dtype)
             partner = swapped(own, destination).mul_(partner_factor)
             torch.add(own * own_factor if own is x else own.mul_(own_factor), partner, out=out)
+
+
+def v_result(call: Call) -> Tensor | None:
+    """v, after its norm if it has one."""
+    options = call.options
+    if options.v_eps is None:
+        return call.v
+    side, plain = (
+        call.side("v"),
+        call._replace(options=Options(eps=options.v_eps, weight_offset=options.v_weight_offset)),
+    )
+    with private.autocast_off(call.device()):
+        return cast(normalised(plain, side, cast(side.x, arithmetic_dtype(side.dtype))), side.dtype)
 
 
 def _arithmetic(call: Call, side: Side) -> torch.dtype:

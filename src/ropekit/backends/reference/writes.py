@@ -9,7 +9,8 @@ from torch import Tensor
 from ...call.description import Call, Side, arithmetic_dtype
 from ...call.operands import FP8, PARTS
 from .backward import norm_backward
-from .forward import forward, forward_into, heads_last
+from .forward import forward, forward_into, heads_last, v_result
+from .pairs import cast
 
 
 def run_on_memory(call: Call) -> None:
@@ -41,7 +42,7 @@ def run(call: Call) -> None:
         return
     if call.hidden is not None:
         call = call._replace(**{side.name: _projected(call.hidden, side) for side in call.sides()})  # type: ignore[arg-type]
-    results = dict(zip("qkv", (*forward(call), call.v)))  # noqa: B905
+    results = dict(zip("qkv", (*forward(call), v_result(call))))  # noqa: B905
     for side in call.sides():
         x = results[side.name]
         if side.out is not None and side.out.dtype in FP8:
@@ -68,7 +69,7 @@ def _write_gradients(call: Call) -> None:
 
 def _quantised(x: Tensor, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
     if dtype not in FP8:
-        return x
+        return cast(x, dtype)
     if scale is not None:
         exact = arithmetic_dtype(x.dtype)
         x = x.to(exact) / scale.to(exact).reshape(-1, 1)

@@ -89,14 +89,14 @@ def _step(
     inputs = _load_turns(side.x, index, head, lives, S.reads_adjacent, H, S)
     grads = _load_turns(side.grad, index, head, lives, S.writes_adjacent, H, S)
     angle = coefficients(angles, constants, load_positions(angles, index, live, S), index, head, lives, DTYPE, H, S)
-    if S.after_rotation:
+    if H.after_rotation:
         inputs = _rotate_turns(inputs, angle, S.transpose, DTYPE, S)
     else:
         grads = _rotate_turns(grads, angle, not S.transpose, DTYPE, S)
 
     mean, scale = statistics(inputs, lives, H, S)
     scale = tl.where(live, scale, 0)
-    units = [standardise(parts, mean, scale, S) for parts in inputs]
+    units = [standardise(parts, mean, scale, H, S) for parts in inputs]
     empty: tl.tuple = ()
     new_sums, new_bias_sums, unit_grads, products = empty, empty, empty, empty
     for turn in tl.static_range(REPEAT):
@@ -110,12 +110,12 @@ def _step(
         bias_sums = new_bias_sums
 
     along = -mean_of(products, H, S)
-    if S.subtract_mean:
+    if H.subtract_mean:
         mean_grad = mean_of(unit_grads, H, S)
     for turn in tl.static_range(REPEAT):
         dx = _add_products(unit_grads[turn], units[turn], (along, along, along, along))
-        dx = [(part - mean_grad if S.subtract_mean else part) * scale for part in dx]
-        if S.after_rotation:
+        dx = [(part - mean_grad if H.subtract_mean else part) * scale for part in dx]
+        if H.after_rotation:
             dx = rotate(dx, angle[turn], not S.transpose, DTYPE, S)
         row = at_head(side.out, index, head + turn * H.step)
         store_heads(row, side.out.strides[1], lives[turn], dx, S.reads_adjacent, H, S)
@@ -163,7 +163,7 @@ def _store_sums(
 ) -> None:
     """A block's rows are some heads of each token in a group."""
     HEADS: tl.constexpr = H.rows // S.group
-    ADJACENT: tl.constexpr = S.writes_adjacent if S.after_rotation else S.reads_adjacent
+    ADJACENT: tl.constexpr = S.writes_adjacent if H.after_rotation else S.reads_adjacent
     head = block.to(tl.int64) * HEADS + tl.arange(0, HEADS)[:, None]
     for turn in tl.static_range(len(turns)):
         totals = [tl.sum(tl.reshape(part, (HEADS, S.group, part.shape[1])), 1) for part in turns[turn]]

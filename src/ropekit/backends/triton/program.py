@@ -12,6 +12,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from ...call.constants import fixed_point_turns, unpack_frequencies
+from ...call.description import Options
 from ...call.layout import Growing, Layout, View, unit_of
 from ...call.operands import OPERANDS, PARTS, Kind
 from .backward import norm_backward_kernel
@@ -212,12 +213,19 @@ def _shares(layout: Layout, tile: Tile, threads: int) -> tuple[int, dict[str, tu
     return max(rows // (1 if tile.by_head else math.gcd(rows, step)) for _, step, rows in shares.values()), shares
 
 
-def _side_spec(layout: Layout, side: str, group: int, threads: int, repeat: int, step: int, rows: int) -> SideSpec:
+def _side_spec(
+    layout: Layout, tile: Tile, side: str, group: int, threads: int, repeat: int, step: int, rows: int
+) -> SideSpec:
     options, pairs, start = layout.options, layout.pairs, layout.start(side)
+    if side == "v":
+        options, pairs = Options(eps=options.v_eps, weight_offset=options.v_weight_offset), 0
     (heads, dim), out, cache = layout.sides[side].shape[-2:], layout.part(side, "out"), layout.part(side, "cache")
     # Triton gives a part with fewer values than threads to several threads at once.
     changed = [pairs, start, dim - start - 2 * pairs] if options.has_norm() else [pairs]
     shared = any(0 < rows * part < threads for part in changed)
+    # A wide matmul tile would spill its registers over the sums of a head's several parts.
+    crowded = tile.matmul is not None and tile.matmul.shares == 1 and 2 * pairs < dim
+    is_simple = not (options.subtract_mean or options.after_rotation or layout.is_backward() or crowded)
     return SideSpec(
         heads=heads,
         repeat=repeat,
@@ -226,7 +234,7 @@ def _side_spec(layout: Layout, side: str, group: int, threads: int, repeat: int,
         rows=rows,
         blocks=group * step // rows,
         start=start,
-        pairs=0 if side == "v" else pairs,
+        pairs=pairs,
         moves_rest=moves_rest(layout, side),
         has_weight=layout.part(side, "weight") is not None,
         has_bias=layout.part(side, "bias") is not None,
@@ -234,7 +242,14 @@ def _side_spec(layout: Layout, side: str, group: int, threads: int, repeat: int,
         out_fp8=FP8_FORMATS.get(out.dtype) if out else None,
         cache_fp8=FP8_FORMATS.get(cache.dtype) if cache else None,
         paged=_is_paged(cache),
-        fence=side != "v" and (shared or options.out_pairing not in (None, options.pairing)),
+        fence=shared or options.out_pairing not in (None, options.pairing),
+        has_norm=options.has_norm(),
+        eps=options.eps or 0.0,
+        weight_offset=options.weight_offset,
+        subtract_mean=options.subtract_mean,
+        across_heads=options.across_heads,
+        after_rotation=options.after_rotation,
+        sums_in_place=not options.across_heads and not is_simple,
     )
 
 
@@ -262,7 +277,7 @@ def _spec(
     if tile.matmul and capability < 90:  # There are no clusters.
         tile = tile._replace(matmul=tile.matmul._replace(shares=1))
     group, shares = _shares(layout, tile, threads)
-    sides = [_side_spec(layout, side, group, threads, *share) for side, share in shares.items()]
+    sides = [_side_spec(layout, tile, side, group, threads, *share) for side, share in shares.items()]
 
     interleaved, lead = "interleaved" in (source, destination), next(iter(layout.sides))
     moved = [
@@ -272,15 +287,11 @@ def _spec(
     vector = max(
         math.gcd(vector, layout.start(lead), 2 * pairs if source == destination == "interleaved" else pairs), 1
     )
-    matmul = _matmul_spec(layout, tile.matmul) if tile.matmul else None
-    # A wide matmul tile would spill its registers over the sums of a head's several parts.
-    crowded = matmul is not None and matmul.shares == 1 and 2 * pairs < layout.sides[lead].shape[-1]
-    is_simple = not (options.subtract_mean or options.after_rotation or layout.is_backward() or crowded)
     spec = Spec(
         first=sides[0],
         second=sides[1] if len(sides) > 1 else None,
         third=sides[2] if len(sides) > 2 else None,
-        matmul=matmul,
+        matmul=_matmul_spec(layout, tile.matmul) if tile.matmul else None,
         pairs=pairs,
         group=group,
         blocks=sum(side.blocks for side in sides),
@@ -307,13 +318,6 @@ def _spec(
         double=_is_double(layout),
         factor=unpack_frequencies(options.frequencies)[1] if options.frequencies else 1.0,
         position_divisor=options.position_divisor,
-        has_norm=options.has_norm(),
-        eps=options.eps or 0.0,
-        weight_offset=options.weight_offset,
-        subtract_mean=options.subtract_mean,
-        across_heads=options.across_heads,
-        after_rotation=options.after_rotation,
-        sums_in_place=not options.across_heads and not is_simple,
         nvidia=capability > 0,
         pdl=capability >= 90 and os.environ.get("ROPEKIT_PDL") != "0",
         native_fp8=capability >= 89,

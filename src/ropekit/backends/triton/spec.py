@@ -39,6 +39,14 @@ class SideSpec:
     paged: bool  # whether the cache's slots are unevenly spaced
     fence: bool  # whether one thread may write what another has yet to read
 
+    has_norm: bool
+    eps: float
+    weight_offset: float
+    subtract_mean: bool
+    across_heads: bool
+    after_rotation: bool
+    sums_in_place: bool  # whether a head's sum keeps the head's shape, which costs more where heads have several parts
+
 
 @dataclass(frozen=True)
 class MatmulSpec:
@@ -83,14 +91,6 @@ class Spec:
     double: bool  # float64 arithmetic
     factor: float
     position_divisor: float
-
-    has_norm: bool
-    eps: float
-    weight_offset: float
-    subtract_mean: bool
-    across_heads: bool
-    after_rotation: bool
-    sums_in_place: bool  # whether a head's sum keeps the head's shape, which costs more where heads have several parts
 
     nvidia: bool
     pdl: bool

@@ -25,21 +25,20 @@ def finish(
 ) -> None:
     """All the steps, on each turn's values, angles and parameters. Without a cache, `slot` is not used."""
     REPEAT: tl.constexpr = H.repeat
-    NORMED: tl.constexpr = S.has_norm and H.pairs > 0
-    if NORMED and S.after_rotation:
+    if H.after_rotation:
         turned: tl.tuple = ()
         for turn in tl.static_range(REPEAT):
             turned = turned + (rotate(inputs[turn], angle[turn], S.transpose, DTYPE, S),)
         inputs = turned
-    if NORMED and S.across_heads:
+    if H.across_heads:
         mean, scale = statistics(inputs, lives, H, S)
     for turn in tl.static_range(REPEAT):
         parts, own = inputs[turn], head + turn * H.step
-        if NORMED:
-            if not S.across_heads:
+        if H.has_norm:
+            if not H.across_heads:
                 mean, scale = statistics((parts,), (lives[turn],), H, S)
             parts = normalise(parts, mean, scale, parameters[turn], H, S)
-        if H.pairs > 0 and not S.after_rotation:
+        if H.pairs > 0 and not H.after_rotation:
             parts = rotate(parts, angle[turn], S.transpose, DTYPE, S)
         write_out(side, parts, parameters[turn], index, own, lives[turn], DTYPE, H, S)
         if side.cache is not None:
@@ -50,7 +49,7 @@ def finish(
 def load_parameters(side: SideArguments, head: tl.tensor, H: tl.constexpr, S: tl.constexpr) -> tl.tuple:
     """For each turn: the weights, the biases, the output's scale and the cache's scale. A missing one is empty."""
     REPEAT: tl.constexpr = H.repeat
-    ADJACENT: tl.constexpr = S.writes_adjacent if S.after_rotation else S.reads_adjacent
+    ADJACENT: tl.constexpr = S.writes_adjacent if H.after_rotation else S.reads_adjacent
     exists = heads_that_exist(head, tl.full((1, 1), 1, tl.int1), H)
     turns: tl.tuple = ()
     for turn in tl.static_range(REPEAT):
@@ -78,18 +77,19 @@ def statistics(turns: tl.tuple, lives: tl.tuple, H: tl.constexpr, S: tl.constexp
     `turns` holds all that one statistic covers: one head, or all of a token's.
     """
     turns = [[widen(part, S) for part in parts] for parts in turns]
-    mean = mean_of(turns, H, S) if S.subtract_mean else constant(0.0, S)
+    mean = mean_of(turns, H, S) if H.subtract_mean else constant(0.0, S)
     squares: tl.tuple = ()
     for turn in tl.static_range(len(turns)):
-        parts, exists = turns[turn], columns_that_exist(H)
+        parts = turns[turn]
         own: tl.tuple = ()
         for part in tl.static_range(len(parts)):
             x = parts[part]
-            if S.subtract_mean:
-                x = tl.where(exists[part] & lives[turn] if S.across_heads else exists[part], x - mean, 0)
+            if H.subtract_mean:
+                exists = columns_that_exist(H)[part]
+                x = tl.where(exists & lives[turn] if H.across_heads else exists, x - mean, 0)
             own = own + (product(x, x, S),)
         squares = squares + (own,)
-    mean_square = mean_of(squares, H, S) + constant(S.eps, S)
+    mean_square = mean_of(squares, H, S) + constant(H.eps, S)
     return mean, 1 / tl.sqrt(mean_square) if S.double else tl.rsqrt(mean_square)
 
 
@@ -99,7 +99,9 @@ def mean_of(turns: tl.tuple, H: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     parts = turns[0]
     for turn in tl.static_range(1, len(turns)):
         parts = add(parts, turns[turn])
-    if S.sums_in_place:
+    if H.pairs == 0:
+        total = _sum_in_order(parts[0])
+    elif H.sums_in_place:
         total = _sum_in_place(parts[0] + parts[1])
         for rest in tl.static_range(2, len(parts)):
             total = tl.max(total, 1, keep_dims=True) + tl.max(_sum_in_place(parts[rest]), 1, keep_dims=True)
@@ -107,9 +109,9 @@ def mean_of(turns: tl.tuple, H: tl.constexpr, S: tl.constexpr) -> tl.tensor:
         total = _sum_in_order(parts[0] + parts[1])
         for rest in tl.static_range(2, len(parts)):
             total += _sum_in_order(parts[rest])
-    if S.across_heads:  # The rows are one token's. A scalar leaves each value in the thread that has it.
+    if H.across_heads:  # The rows are one token's. A scalar leaves each value in the thread that has it.
         total = tl.full((1, 1), tl.sum(_sum_in_order(tl.reshape(total, (1, H.rows)))), total.dtype)
-    return product(total, constant(1 / (H.dim * (H.heads if S.across_heads else 1)), S), S)
+    return product(total, constant(1 / (H.dim * (H.heads if H.across_heads else 1)), S), S)
 
 
 @triton.jit
@@ -141,23 +143,23 @@ def _sum_in_place(x: tl.tensor) -> tl.tensor:
 def normalise(
     parts: tl.tuple, mean: tl.tensor, scale: tl.tensor, parameters: tl.tuple, H: tl.constexpr, S: tl.constexpr
 ) -> tl.tuple:
-    parts = weighted(standardise(parts, mean, scale, S), parameters, H, S)
+    parts = weighted(standardise(parts, mean, scale, H, S), parameters, H, S)
     if H.has_bias:
         parts = add(parts, [widen(bias, S) for bias in parameters[1]])
     return parts
 
 
 @triton.jit
-def standardise(parts: tl.tuple, mean: tl.tensor, scale: tl.tensor, S: tl.constexpr) -> tl.tuple:
-    return [product(widen(part, S) - mean if S.subtract_mean else widen(part, S), scale, S) for part in parts]
+def standardise(parts: tl.tuple, mean: tl.tensor, scale: tl.tensor, H: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+    return [product(widen(part, S) - mean if H.subtract_mean else widen(part, S), scale, S) for part in parts]
 
 
 @triton.jit
 def weighted(parts: tl.tuple, parameters: tl.tuple, H: tl.constexpr, S: tl.constexpr) -> tl.tuple:
     if H.has_weight:
         weights = [widen(weight, S) for weight in parameters[0]]
-        if S.weight_offset != 0:
-            weights = [weight + constant(S.weight_offset, S) for weight in weights]
+        if H.weight_offset != 0:
+            weights = [weight + constant(H.weight_offset, S) for weight in weights]
         parts = multiply(parts, weights, S)
     return parts
 

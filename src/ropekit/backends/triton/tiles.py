@@ -56,7 +56,7 @@ def tiles_for(layout: Layout) -> list[tuple[float, Tile]]:
         tiles, large = [(3 * tokens_a_mb, light)], Tile(4, 32)
     elif any(view.dtype in FP8 for view in views.values()):
         tiles, large = [(1.5 * tokens_a_mb, light), (10 * tokens_a_mb, Tile(4, 32, 2))], heavy
-    elif layout.options.has_norm():
+    elif layout.options.has_norm() or layout.options.v_eps is not None:
         tiles, large = [(3 * tokens_a_mb, light)], heavy
     elif looked_up and has_axes:
         tiles, large = [(1.5 * tokens_a_mb, light)], heavy
