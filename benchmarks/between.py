@@ -16,9 +16,10 @@ import jobs
 import torch
 from harness import GPU, Row
 from rivals import compiled, rivals
+from workloads import Workload
 
-from ropekit.cli.timing import Clock, graph_clock, take_turns
-from ropekit.cli.workload import CACHED_TOKENS, Rotation, Workload
+from ropekit.cli.timing import Clock, graph_clock, read_in_rounds
+from ropekit.cli.workload import CACHED_TOKENS, Rotation
 
 JOBS = ("RoPE", "norm + RoPE", "RoPE + store")
 TOKENS = (1, 8, 32, 256, 2048, 16384)
@@ -44,7 +45,7 @@ class Layers:
 
     def added(self, clocks: dict[str, Clock], rounds: int) -> dict[str, list[float]]:
         """Each reading, less that of the matmuls alone in the same round."""
-        readings = take_turns({"": self.clock(None), **clocks}, rounds)
+        readings = read_in_rounds({"": self.clock(None), **clocks}, rounds)
         alone = readings.pop("")
         return {"matmuls": alone} | {n: [a - b for a, b in zip(own, alone, strict=True)] for n, own in readings.items()}
 

@@ -23,7 +23,7 @@ import torch
 
 import ropekit
 from ropekit.cli.machine import device_name
-from ropekit.cli.timing import host_clock, take_turns
+from ropekit.cli.timing import host_clock, read_in_rounds
 
 Q_HEADS, K_HEADS, HEAD_DIM, BASE, EPS = 32, 8, 128, 500_000, 1e-6
 DTYPES, TOKENS = (torch.float32, torch.bfloat16), (1, 128, 4096)
@@ -195,7 +195,7 @@ def race(dtype, tokens, with_compile):
                 results[0].zero_(), results[1].zero_()
         refill()
         clocks = {name: settled_clock(call, refill if kind == "in place" else tuple) for name, call in calls.items()}
-        readings[kind] = take_turns(clocks, ROUNDS)
+        readings[kind] = read_in_rounds(clocks, ROUNDS)
     return readings
 
 
@@ -254,7 +254,7 @@ def scaling(dtype, runs):
             right = [expected(name, x, positions[-CHECKED_TOGETHER:]) for x in ends]
             clocks[name, tokens]()
             check(name, ends, right)
-    readings = take_turns(clocks, runs)
+    readings = read_in_rounds(clocks, runs)
     growth = {
         name: spread(a / b * many / few for a, b in zip(readings[name, many], readings[name, few], strict=True))
         for name in steps

@@ -8,9 +8,9 @@ from typing import Any
 from unittest import mock
 
 import torch
+from workloads import Job, Workload, rope, with_table
 
-from ropekit.cli import workload
-from ropekit.cli.workload import Job, Rotation, Shape, Workload
+from ropekit.cli.workload import Rotation, Shape
 from ropekit.plans import cache
 
 TOLERANCE = 0.03  # of the largest value; passes bfloat16 tables and float32 angles, and fails any wrong angle
@@ -91,8 +91,8 @@ HELD_OUT = _named(
 
 def ours(x: Workload) -> dict[str, Rotation]:
     """`rotate` gets a table in q's dtype, or float32 rows as diffusion models have them."""
-    calls = {"rotate": workload.with_table(x, torch.float32 if x.job.angles == "by token" else x.dtype)}
-    return calls if x.job.angles == "by head" else {"Rope": workload.rope(x), **calls}
+    calls = {"rotate": with_table(x, torch.float32 if x.job.angles == "by token" else x.dtype)}
+    return calls if x.job.angles == "by head" else {"Rope": rope(x), **calls}
 
 
 def always_dependent(call: Rotation) -> Rotation:

@@ -17,11 +17,12 @@ import jobs
 import torch
 from harness import GPU
 from rivals import libraries
+from workloads import Workload
 
 import ropekit
 from ropekit.backends.triton import compiler
 from ropekit.cli.timing import host_clock, medians
-from ropekit.cli.workload import BASE, Workload
+from ropekit.cli.workload import BASE
 from ropekit.compat import vllm
 
 FIRST_CALL = """

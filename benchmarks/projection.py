@@ -20,10 +20,11 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 from harness import GPU, Row
+from workloads import EPS, Job, Workload, formula
 
 from ropekit.call.description import Call, Options
 from ropekit.cli.timing import Clock, graph_clock, medians
-from ropekit.cli.workload import COLD_BYTES, EPS, Job, Shape, Workload, formula
+from ropekit.cli.workload import COLD_BYTES, Shape
 from ropekit.torch_ops import projection
 from ropekit.torch_ops.router import run
 

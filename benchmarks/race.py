@@ -13,10 +13,11 @@ import harness
 import jobs
 from harness import GPU, Row
 from rivals import compiled, rivals
+from workloads import Job, Workload
 
 from ropekit.cli.limit import limit_clock
-from ropekit.cli.timing import take_turns
-from ropekit.cli.workload import CACHED_TOKENS, Job, Rotation, Workload
+from ropekit.cli.timing import read_in_rounds
+from ropekit.cli.workload import CACHED_TOKENS, Rotation
 
 TOKENS = (1, 8, 32, 256, 2048, 16384)
 # A small call's time depends on where its buffers and its graph happen to lie, so each is built several times.
@@ -52,7 +53,7 @@ def race(case: Case, tokens: int) -> Row:
         if build == 0:
             left_out = jobs.checked(x, calls)[1]
         clocks = {name: x.clock(call) for name, call in calls.items() if name not in left_out}
-        for name, own in take_turns({"limit": limit_clock(x, 1), **clocks}, ROUNDS).items():
+        for name, own in read_in_rounds({"limit": limit_clock(x, 1), **clocks}, ROUNDS).items():
             readings.setdefault(name, []).extend(own)
     times = {name: round(statistics.median(own), 3) for name, own in readings.items()}
     row = {"part": case.part, "job": case.name, "tokens": tokens, "limit": times.pop("limit"), "us": times}

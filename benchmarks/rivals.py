@@ -11,8 +11,9 @@ from typing import Any
 
 import torch
 from fetch_rivals import FLASHINFER_FUSED, FOLDER
+from workloads import EPS, FP8, MROPE_SECTIONS, PAGE_SIZE, Job, Workload, formula
 
-from ropekit.cli.workload import BASE, EPS, FP8, MROPE_SECTIONS, PAGE_SIZE, Job, Rotation, Workload, formula
+from ropekit.cli.workload import BASE, Rotation
 
 Calls = dict[str, Rotation]
 DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}

@@ -15,13 +15,13 @@ import jobs
 import projection
 import torch
 from harness import GPU, Row
+from workloads import Job, Workload, norm_of
 
 import ropekit
 from ropekit.backends.triton import tiles
 from ropekit.backends.triton.tiles import Matmul, Tile
 from ropekit.cli.limit import limit_clock
 from ropekit.cli.timing import Clock, graph_clock, medians
-from ropekit.cli.workload import Job, Workload, norm_of
 from ropekit.plans import cache
 
 SIZES = [(4, 16, 1), (8, 16, 1), (4, 32, 1), (4, 32, 2), (4, 32, 4), (8, 32, 1), (4, 64, 2), (4, 64, 4)]

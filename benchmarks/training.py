@@ -11,11 +11,12 @@ import jobs
 import torch
 from harness import GPU, Row
 from rivals import libraries
+from workloads import Workload, formula, norm_of
 
 import ropekit
 from ropekit.cli.limit import limit_clock
 from ropekit.cli.timing import graph_clock, medians
-from ropekit.cli.workload import BASE, Workload, formula, norm_of
+from ropekit.cli.workload import BASE
 
 CASES = {"no norm": (jobs.NORMS["Qwen3: RMS"][0]._replace(norm=None), 16384), **jobs.NORMS}
 TOLERANCE = 0.02

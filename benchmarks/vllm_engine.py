@@ -26,7 +26,7 @@ import harness
 import served
 import torch
 
-from ropekit.cli.timing import take_turns
+from ropekit.cli.timing import read_in_rounds
 
 
 def _config(model_type: str, layers: int, hidden: int, mlp: int, heads: int, head_dim: int, vocab: int) -> Any:
@@ -196,7 +196,7 @@ def measure(engines: list[Engine], batches: list[int], start_limit_s: float, sav
         for batch in batches:
             for name, rounds in READINGS.items():
                 clocks: Any = {engine: functools.partial(engine.ask, name, batch) for engine in engines}
-                for engine, readings in take_turns(clocks, rounds).items():
+                for engine, readings in read_in_rounds(clocks, rounds).items():
                     if None not in readings:
                         engine.row.setdefault(name, {})[batch] = [round(reading, 1) for reading in readings]
                 save()

@@ -32,7 +32,7 @@ from harness import Row  # noqa: E402
 from torch import Tensor, nn  # noqa: E402
 
 import ropekit  # noqa: E402
-from ropekit.cli.timing import Clock, take_turns  # noqa: E402
+from ropekit.cli.timing import Clock, read_in_rounds  # noqa: E402
 
 MAX_ERROR = 0.1  # Rounding explains a few hundredths. A wrong rotation gives about 1.
 MIN_ROUNDS, MAX_ROUNDS = 3, 50
@@ -164,9 +164,9 @@ def _time(workers: list[_Worker], seconds: float) -> None:
     rows = {worker.rows[index]["variant"]: (worker, index) for worker in workers for index in worker.timed}
     clocks = {variant: functools.partial(worker.read, index) for variant, (worker, index) in rows.items()}
     start = time.monotonic()
-    take_turns(clocks, 0)
+    read_in_rounds(clocks, 0)
     rounds = int(min(max(seconds / (time.monotonic() - start + 1e-6) - 2, MIN_ROUNDS), MAX_ROUNDS))
-    readings = {variant: own for variant, own in take_turns(clocks, rounds).items() if None not in own}
+    readings = {variant: own for variant, own in read_in_rounds(clocks, rounds).items() if None not in own}
     for variant, own in readings.items():
         worker, index = rows[variant]
         row = {"us": statistics.median(own), "us_range": [min(own), max(own)], "rounds": rounds}

@@ -7,7 +7,8 @@ import sys
 import pytest
 import torch
 
-from ropekit.cli import main, rivals, workload
+from ropekit import Rope, scaling
+from ropekit.cli import bench, main, rivals, workload
 
 LLAMA = {"model_type": "llama", "hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
 YARN = {**LLAMA, "rope_scaling": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 2048}}
@@ -57,6 +58,40 @@ def test_info_says_why_a_backend_is_unavailable(cli, monkeypatch):
     assert status == 0
     assert {f"torch {torch.__version__}", "torch available on cpu", "ROPEKIT_BACKEND=torch"} <= set(lines(out))
     assert "triton unavailable: PyTorch finds no GPU; check the driver and CUDA_VISIBLE_DEVICES" in lines(out)
+
+
+def test_info_json_describes_the_machine(cli, monkeypatch):
+    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setenv("ROPEKIT_BACKEND", "torch")
+    status, out, _ = cli("info", "--json")
+    report = json.loads(out)
+    assert (status, report["format"], report["versions"]["torch"]) == (0, 1, torch.__version__)
+    assert report["devices"]["cpu"]["backend"] == report["environment"]["ROPEKIT_BACKEND"] == "torch"
+    assert report["backends"]["torch"] == {"devices": ["cpu"], "reason": None}
+    assert report["backends"]["triton"]["devices"] == [] and "PyTorch" in report["backends"]["triton"]["reason"]
+
+
+@pytest.mark.parametrize("config", [YARN, DYNAMIC, GEMMA, GPTJ])
+def test_info_json_is_enough_to_build_each_rope(cli, config):
+    for layer in json.loads(cli("info", config, "--json")[1])["layers"]:
+        expected, fields = Rope.from_config(config, layer_type=layer["layer_type"]), layer["scaling"]
+        built = Rope(
+            **{key: layer[key] for key in ("head_dim", "base", "rotary_dim", "rotary_start", "pairing", "axes")},
+            scaling=fields and getattr(scaling, fields.pop("type"))(**fields),
+        )
+        assert repr(built) == repr(expected)
+        assert [each["seq_len"] for each in layer["frequencies"]] == ([64, 128] if config is DYNAMIC else [None])
+        for each in layer["frequencies"]:
+            rope = expected.for_length(each["seq_len"] or 1)
+            assert (each["inv_freq"], each["attention_factor"]) == (rope.inv_freq.tolist(), rope.attention_factor)
+
+
+def test_a_missing_matplotlib_is_named_before_anything_is_read_or_printed(cli, monkeypatch):
+    monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
+    for model in (LLAMA, "missing"):
+        status, out, err = cli("info", model, "--plot", "a.png")
+        assert (status, out) == (2, "") and "pip install matplotlib" in err
 
 
 @pytest.mark.gpu
@@ -133,8 +168,8 @@ def test_bench_json_keeps_format_1(cli, where):
     assert report.keys() >= {"versions", "device", "device_name", "threads", "backend"}
     assert report["shape"] == {"q_heads": 3, "k_heads": 3, "head_dim": 32, "rotary_dim": 16, "pairing": "interleaved"}
     kinds = {"Rope": "ropekit", "rotate": "ropekit", "eager": "eager", "limit": "limit"}
-    assert [(r["tokens"], r["name"], r["kind"]) for r in report["results"]] == [
-        (tokens, *item) for tokens in (1, 300) for item in kinds.items()
+    assert [(r["tokens"], r["name"], r["kind"]) for r in report["results"] if "," not in r["name"]] == [
+        (tokens, name, kinds[name]) for tokens in (1, 300) for name in ("Rope", "rotate", "limit", "eager")
     ]
     rows = results(out)
     for row in rows.values():
@@ -142,6 +177,28 @@ def test_bench_json_keeps_format_1(cli, where):
         assert row["gb_per_s"] * row["us"] * 1e3 == pytest.approx(2 * 300 * 6 * 16 * 2)
         assert row["vs_eager"] * row["us"] == pytest.approx(rows["eager"]["us"])
         assert row["vs_limit"] * row["us"] == pytest.approx(rows["limit"]["us"])
+
+
+@ON_EACH_DEVICE
+@pytest.mark.parametrize("pairing", ["half", "interleaved"])
+def test_each_call_writes_as_its_row_says(where, pairing):
+    x = workload.Workload(workload.Shape(3, 2, 16, 8, pairing), torch.float32, 5, torch.device(where))
+    for contender in [each for each in bench.OWN if each.build]:
+        before, call = x.qkv[0].clone(), contender.build(x)
+        assert x.fault(call, 1e-5) is None
+        q, k = call(0)
+        assert (q is x.q[0], k is x.k[0], not torch.equal(x.qkv[0], before)) == (contender.inplace,) * 3
+
+
+def test_bench_compares_only_calls_that_write_alike(cli, monkeypatch):
+    times = {"Rope": 2, "eager, in place": 6, "limit": 1, "Rope, new tensors": 10, "eager": 40}
+    monkeypatch.setattr(bench, "medians", lambda clocks, _: {name: times.get(name, 5) for name in clocks})
+    rows = results(cli("bench", LLAMA, *SMALL, "--json")[1])
+    assert [rows[name]["vs_matching_eager"] for name in ("Rope", "Rope, new tensors")] == [3, 4]
+    assert rows["Rope"]["vs_eager"] == 20  # Format 1 fixed its meaning.
+    out = cli("bench", LLAMA, *SMALL)[1]
+    assert {"3 in place Rope ok 2.00 2.3 3.00x 50%", "new tensors Rope ok 10.00 0.5 4.00x"} <= set(lines(out))
+    assert "20.00x" not in out and "compared only with those that write as it does" in out
 
 
 def test_a_wrong_result_of_ropekit_is_not_timed_and_fails_the_command(cli, monkeypatch):

@@ -1,11 +1,18 @@
 """The jobs that the benchmarks time, and the check that each contender must pass."""
 
+import importlib.util
+from pathlib import Path
+
 import pytest
 import torch
 
-from ropekit.cli import timing, workload
-from ropekit.cli.workload import Job, Shape, Workload
+from ropekit.cli import timing
+from ropekit.cli.workload import Shape
 
+spec = importlib.util.spec_from_file_location("workloads", Path(__file__).parents[2] / "benchmarks" / "workloads.py")
+workload = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(workload)
+Job, Workload = workload.Job, workload.Workload
 SHAPE, CPU = Shape(4, 2, 128, 128), torch.device("cpu")
 JOBS = [
     Job(SHAPE, angles="M-RoPE"),
@@ -39,5 +46,5 @@ def test_the_caches_are_checked(spoil, fault):
 
 def test_every_clock_gets_to_go_first():
     order = []
-    readings = timing.take_turns({name: lambda name=name: order.append(name) or 1.0 for name in "abc"}, 30)
+    readings = timing.read_in_rounds({name: lambda name=name: order.append(name) or 1.0 for name in "abc"}, 30)
     assert readings == dict.fromkeys("abc", [1.0] * 30) and set(order[::3]) == set("abc")

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import json
 import re
 import sys
 import warnings
@@ -11,9 +12,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TextIO
 
-from . import bench, machine, model
+from . import bench, machine, model, plot
 
 __all__ = ["main"]
+
+INFO_FORMAT = 1  # of the JSON, with the rules of `bench.FORMAT`
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -55,15 +58,17 @@ def _flush(stream: TextIO | None, text: str = "") -> None:
 
 
 def _info(arguments: argparse.Namespace) -> int:
-    if arguments.model is None:
-        print(machine.describe())
-        return 0
-    layers = model.read(arguments.model, arguments.layer_type, arguments.pairing)
-    print("\n\n".join(map(model.describe, layers)))
     if arguments.plot is not None:
-        from .plot import save_wavelengths
-
-        save_wavelengths(layers, arguments.plot)
+        plot.check(arguments.plot)
+    if arguments.model is None:
+        report = machine.report()
+        text = machine.as_text(report)
+    else:
+        layers = model.read(arguments.model, arguments.layer_type, arguments.pairing)
+        report, text = {"layers": list(map(model.report, layers))}, "\n\n".join(map(model.as_text, layers))
+    print(json.dumps({"format": INFO_FORMAT, **report}, indent=1) if arguments.json else text)
+    if arguments.plot is not None:
+        plot.save_wavelengths(layers, arguments.plot)
     return 0
 
 
@@ -80,11 +85,10 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"ropekit {machine.version('ropekit')}")
     commands = parser.add_subparsers(required=True, metavar="{info,bench}")
     shared = argparse.ArgumentParser(add_help=False)
-    shared.add_argument(
-        "model", nargs="?", metavar="MODEL", help="a config.json or params.json, or a model or pipeline folder"
-    )
+    shared.add_argument("model", nargs="?", metavar="MODEL", help="a config file, a model's folder, or a cached Hub id")
     shared.add_argument("--layer-type", metavar="NAME", help="only these layers, in a model that has several types")
     shared.add_argument("--pairing", choices=("half", "interleaved"), help="for a model type that ropekit doesn't know")
+    shared.add_argument("--json", action="store_true", help="print JSON instead of a table")
 
     text = "show the devices and backends, or a model's RoPE"
     info = commands.add_parser("info", parents=[shared], help=text, description=text)
@@ -94,7 +98,6 @@ def _parser() -> argparse.ArgumentParser:
     text = "check the kernels, then time them beside eager PyTorch, the memory limit and installed rivals"
     race = commands.add_parser("bench", parents=[shared], help=text, description=text)
     race.add_argument("--quick", action="store_true", help="fewer sizes and repeats")
-    race.add_argument("--json", action="store_true", help="print JSON instead of a table")
     race.add_argument("--device", help="cpu, cuda or cuda:N (default: cuda if there is one)")
     race.add_argument("--dtype", choices=bench.DTYPES, help="default: bfloat16 on a GPU, float32 on the CPU")
     race.add_argument("--tokens", type=_counts, metavar="N,N", help="the sizes to time")

@@ -16,15 +16,13 @@ LAUNCHES = [(*shape, True) for shape in SHAPES] + [(512, 4, False), (1024, 4, Fa
 def limit_clock(x: Workload, rounds: int = 3) -> Clock:
     """The clock of the best candidate. Its readings are taken anew, so they do not profit from having been the best."""
     clocks = {name: x.clock(case) for name, case in _candidates(x).items()}
-    if len(clocks) == 1:
-        return clocks["neg_"]
     times = medians(clocks, rounds)
     return clocks[min(times, key=times.__getitem__)]
 
 
 def _candidates(x: Workload) -> dict[str, Case]:
     sources = [x.random(-(-x.bytes_moved() // 32) * 16 // x.dtype.itemsize) for _ in range(x.sets)]
-    ends = sources if x.job.inplace else [torch.empty_like(source) for source in sources]
+    ends = sources if x.inplace else [torch.empty_like(source) for source in sources]
     cases: dict[str, Case] = {"neg_": lambda i: torch.neg(sources[i], out=ends[i])}
     if x.device.type != "cuda" or torch.version.hip or choice.unavailable("triton", x.device):
         return cases

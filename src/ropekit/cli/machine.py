@@ -7,30 +7,37 @@ import os
 import platform
 import re
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ..plans import choice
 from .text import table
 
-SWITCHES = (
-    "ROPEKIT_BACKEND",
-    "ROPEKIT_CHECK",
-    "ROPEKIT_PDL",
-    "ROPEKIT_VLLM",
-    "ROPEKIT_VLLM_PROJECTION",
-    "TRITON_INTERPRET",
-)
+SWITCHES = "ROPEKIT_|TRITON_INTERPRET$"
 
 
-def describe() -> str:
+def report() -> dict[str, Any]:
     devices = [torch.device("cpu"), *[torch.device("cuda", index) for index in range(_gpus())]]
-    rows = [["device", "backend", "name"], *[[str(device), backend(device), device_name(device)] for device in devices]]
+    return {
+        "versions": versions(),
+        "devices": {str(device): {"backend": backend(device), "name": device_name(device)} for device in devices},
+        "backends": {name: _status(name, devices) for name in choice.BACKENDS},
+        "environment": {name: value for name, value in sorted(os.environ.items()) if re.match(SWITCHES, name)},
+    }
+
+
+def as_text(report: dict[str, Any]) -> str:
+    devices = [[name, device["backend"], device["name"]] for name, device in report["devices"].items()]
+    backends = [
+        [name, f"unavailable: {each['reason']}" if each["reason"] else f"available on {', '.join(each['devices'])}"]
+        for name, each in report["backends"].items()
+    ]
     parts = [
-        table([[name, found or "not installed"] for name, found in versions().items()]),
-        table(rows),
-        table([["backend", "status"], *[[name, _status(name, devices)] for name in choice.BACKENDS]]),
-        "\n".join(f"{name}={os.environ[name]}" for name in SWITCHES if name in os.environ),
+        table([[name, found or "not installed"] for name, found in report["versions"].items()]),
+        table([["device", "backend", "name"], *devices]),
+        table([["backend", "status"], *backends]),
+        "\n".join(f"{name}={value}" for name, value in report["environment"].items()),
     ]
     return "\n\n".join(filter(None, parts))
 
@@ -82,12 +89,12 @@ def backend(device: torch.device) -> str:
     return "torch" if choice.unavailable(name, device) else name
 
 
-def _status(name: str, devices: list[torch.device]) -> str:
-    if usable := [str(device) for device in devices if not choice.unavailable(name, device)]:
-        return f"available on {', '.join(usable)}"
+def _status(name: str, devices: list[torch.device]) -> dict[str, object]:
+    reasons = [choice.unavailable(name, device) for device in devices]
+    usable = [str(device) for device, reason in zip(devices, reasons, strict=True) if not reason]
     if name == "triton" and not choice.interprets_triton():
-        return f"unavailable: {choice.unavailable(name, devices[-1]) if _gpus() else _no_gpu()}"
-    return f"unavailable: {choice.unavailable(name, devices[0])}"
+        reasons = [reasons[-1] if _gpus() else _no_gpu()]
+    return {"devices": usable, "reason": None if usable else reasons[0]}
 
 
 def _gpus() -> int:

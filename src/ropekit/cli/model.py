@@ -19,7 +19,27 @@ def read(path: str, layer_type: str | None, pairing: str | None) -> list[Setting
     return [read_config(path, layer_type=name, **overrides) for name in names]
 
 
-def describe(settings: Settings) -> str:
+def report(settings: Settings) -> dict[str, object]:
+    scaling = settings.arguments["scaling"]
+    return {
+        **{name: getattr(settings, name) for name in ("model_type", "layer_type", "heads", "kv_heads")},
+        **{name: settings.arguments[name] for name in ("head_dim", "rotary_dim", "rotary_start", "pairing", "axes")},
+        "base": settings.arguments["base"],
+        "scaling": scaling and {"type": type(scaling).__name__, **dataclasses.asdict(scaling)},
+        "trained_length": settings.trained_length,
+        "frequencies": [
+            {
+                "seq_len": length,
+                "inv_freq": rope.inv_freq.tolist(),
+                "attention_factor": rope.attention_factor,
+                "softmax_factor": rope.softmax_factor,
+            }
+            for length, rope in ropes(settings).items()
+        ],
+    }
+
+
+def as_text(settings: Settings) -> str:
     arguments = settings.arguments
     start, rotated = arguments["rotary_start"], arguments["rotary_dim"]
     rows = [
@@ -34,30 +54,35 @@ def describe(settings: Settings) -> str:
         ("scaling", _scaling(arguments["scaling"])),
         ("trained length", settings.trained_length),
     ]
-    for when, rope in ropes(settings).items():
+    for seq_len, rope in ropes(settings).items():
+        when = at_length(seq_len)
         lengths = [length for length in wavelengths(rope) if length < math.inf]
         span = f"{min(lengths):,.1f} to {max(lengths):,.1f} tokens" if lengths else "none"
         still = rotated // 2 - len(lengths)
         rows += [
-            (f"wavelengths {when}", f"{span}; {still} pairs do not turn" if still else span),
-            (f"attention_factor {when}", f"{rope.attention_factor:.7g}"),
-            (f"softmax_factor {when}", f"{rope.softmax_factor:.7g}" if rope.softmax_factor != 1 else None),
+            (f"wavelengths{when}", f"{span}; {still} pairs do not rotate" if still else span),
+            (f"attention_factor{when}", f"{rope.attention_factor:.7g}"),
+            (f"softmax_factor{when}", f"{rope.softmax_factor:.7g}" if rope.softmax_factor != 1 else None),
         ]
-    return table([[name.strip(), str(value)] for name, value in rows if value is not None])
+    return table([[name, str(value)] for name, value in rows if value is not None])
 
 
-def ropes(settings: Settings) -> dict[str, Rope]:
-    """The model's Rope under ""; or, if it depends on the length, those at the trained and at the extended length."""
+def ropes(settings: Settings) -> dict[int | None, Rope]:
+    """The model's Rope under None; or, if it depends on the length, those at the trained and at the extended length."""
     rope, scaling = Rope(**settings.arguments), settings.arguments["scaling"]
     if rope.for_length(1) is rope:
-        return {"": rope}
+        return {None: rope}
     trained = getattr(scaling, "original_max_position_embeddings", None) or scaling.max_position_embeddings
     extended = round(trained * scaling.factor) if scaling.factor > 1 else 2 * trained
-    return {f"at {length} tokens": rope.for_length(length) for length in (trained, extended)}
+    return {length: rope.for_length(length) for length in (trained, extended)}
+
+
+def at_length(seq_len: int | None) -> str:
+    return "" if seq_len is None else f" at {seq_len} tokens"
 
 
 def wavelengths(rope: Rope) -> list[float]:
-    """Tokens a turn, for each pair."""
+    """The tokens in which each pair goes through a full circle."""
     return (math.tau / rope.inv_freq.abs()).tolist()
 
 

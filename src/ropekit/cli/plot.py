@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 from pathlib import Path
 
 from ..config import Settings
 from ..rope import Rope
-from .model import ropes, wavelengths
+from .model import at_length, ropes, wavelengths
 
 FORMATS = (".png", ".svg", ".pdf")
 
 
-def save_wavelengths(layers: list[Settings], path: Path) -> None:
-    """One panel a layer type: each pair's wavelength before and after scaling, against the trained length."""
+def check(path: Path) -> None:
     if path.suffix.lower() not in FORMATS:
         raise ValueError(f"--plot is {str(path)!r}, expected a name that ends in one of {', '.join(FORMATS)}")
     try:
-        from matplotlib.figure import Figure
+        importlib.import_module("matplotlib.figure")
     except ImportError as error:
-        raise ValueError(f"--plot needs matplotlib ({error}); install ropekit's `cli` extra") from None
+        raise ValueError(f"--plot needs matplotlib ({error}); run `pip install matplotlib`") from None
+
+
+def save_wavelengths(layers: list[Settings], path: Path) -> None:
+    """One panel a layer type: each pair's wavelength before and after scaling, against the trained length."""
+    from matplotlib.figure import Figure
 
     figure = Figure(figsize=(6.4 * len(layers), 4.4), layout="constrained")
     for panel, settings in zip(figure.subplots(1, len(layers), sharey=True, squeeze=False)[0], layers, strict=True):
@@ -27,8 +32,8 @@ def save_wavelengths(layers: list[Settings], path: Path) -> None:
         scaling = unscaled.pop("scaling")
         panel.semilogy(wavelengths(Rope(**unscaled)), ".-", color="gray", label="unscaled")
         if scaling is not None:
-            for when, rope in ropes(settings).items():
-                panel.semilogy(wavelengths(rope), ".-", label=f"{type(scaling).__name__} {when}".strip())
+            for seq_len, rope in ropes(settings).items():
+                panel.semilogy(wavelengths(rope), ".-", label=type(scaling).__name__ + at_length(seq_len))
         if length := settings.trained_length:
             panel.axhline(length, color="black", linestyle="--", linewidth=1, label=f"trained length: {length}")
         panel.set_title(", ".join(filter(None, (settings.model_type, settings.layer_type))), parse_math=False)

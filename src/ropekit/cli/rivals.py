@@ -5,7 +5,8 @@ from __future__ import annotations
 import importlib
 import importlib.util
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +17,7 @@ from .workload import Rotation, Workload
 class Rival(NamedTuple):
     name: str
     module: str
-    build: Callable[[Any, Workload], Rotation]
+    build: Callable[[ModuleType, Workload], Rotation]
     devices: tuple[str, ...] = ("cuda",)
 
     def load(self, x: Workload) -> Rotation:
@@ -42,12 +43,12 @@ def _flat(heads: Tensor) -> Tensor:
     return heads.view(len(heads), -1)
 
 
-def _vllm(ops: Any, x: Workload) -> Rotation:
+def _vllm(ops: ModuleType, x: Workload) -> Rotation:
     rest = x.shape.head_dim, x.table(x.dtype), not x.interleaved
     return _in_place(x, lambda q, k: ops.rotary_embedding(x.positions, q, k, *rest), _flat)
 
 
-def _sglang(ops: Any, x: Workload) -> Rotation:
+def _sglang(ops: ModuleType, x: Workload) -> Rotation:
     table, width = x.table(torch.float32), x.shape.rotary_dim
     return _in_place(
         x,
@@ -56,12 +57,12 @@ def _sglang(ops: Any, x: Workload) -> Rotation:
     )
 
 
-def _flashinfer(ops: Any, x: Workload) -> Rotation:
+def _flashinfer(ops: ModuleType, x: Workload) -> Rotation:
     rest = x.shape.head_dim, x.table(torch.float32), not x.interleaved
     return _in_place(x, lambda q, k: ops.apply_rope_with_cos_sin_cache_inplace(x.positions, q, k, *rest), _flat)
 
 
-def _flash_attn(ops: Any, x: Workload) -> Rotation:
+def _flash_attn(ops: ModuleType, x: Workload) -> Rotation:
     cos, sin = x.per_pair(x.dtype)
     return _in_place(
         x,
@@ -70,7 +71,7 @@ def _flash_attn(ops: Any, x: Workload) -> Rotation:
     )
 
 
-def _lmdeploy(ops: Any, x: Workload) -> Rotation:
+def _lmdeploy(ops: ModuleType, x: Workload) -> Rotation:
     cos, sin = x.per_pair(x.dtype) if x.interleaved else x.per_value(x.dtype)
     options = {"complex_mode": True} if x.interleaved else {}  # Older releases lack the keyword.
     return _in_place(
@@ -78,7 +79,7 @@ def _lmdeploy(ops: Any, x: Workload) -> Rotation:
     )
 
 
-def _liger(ops: Any, x: Workload) -> Rotation:
+def _liger(ops: ModuleType, x: Workload) -> Rotation:
     if x.interleaved:
         raise NotImplementedError("it rotates half pairs only")
     cos, sin = (t[None] for t in x.per_value(x.dtype))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import shutil
 import sys
-from collections.abc import Container, Generator, Sequence
+from collections.abc import Container, Generator, Mapping, Sequence
 from typing import TypeVar
 
 Step = TypeVar("Step")
@@ -18,15 +18,15 @@ def table(rows: Sequence[Sequence[str]], right: Container[int] = ()) -> str:
     return "\n".join("  ".join(cells).rstrip() for cells in lines)
 
 
-def progress(steps: Sequence[Step]) -> Generator[Step, None, None]:
-    """Yield the steps, showing each on stderr if that is a terminal."""
+def progress(steps: Mapping[str, Step]) -> Generator[Step, None, None]:
+    """Yield the steps, showing each one's name on stderr if that is a terminal."""
     if not sys.stderr.isatty():
-        yield from steps
+        yield from steps.values()
         return
     width = shutil.get_terminal_size().columns - 1
     try:
-        for done, step in enumerate(steps):
-            line = f"[{'#' * (BAR_WIDTH * done // len(steps)):{BAR_WIDTH}}] {done}/{len(steps)}  {step}"
+        for done, (name, step) in enumerate(steps.items()):
+            line = f"[{'#' * (BAR_WIDTH * done // len(steps)):{BAR_WIDTH}}] {done}/{len(steps)}  {name}"
             # The cursor goes back to the start, so that a warning overwrites the bar.
             print(line[:width].ljust(width), end="\r", file=sys.stderr, flush=True)
             yield step

@@ -1,4 +1,4 @@
-"""The clocks behind every figure: a call's time on the GPU, its time on the host, and taking turns."""
+"""The clocks behind every figure: a call's time on the GPU and on the host, read in rounds."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def graph_clock(call: Case, sets: int = 1, launches: int = 20) -> Clock:
         call(index)
     torch.cuda.synchronize()
     graph = torch.cuda.CUDAGraph()
-    held: dict[int, object] = {}  # so that new outputs take turns in memory as the inputs do
+    held: dict[int, object] = {}  # so that new outputs alternate in memory as the inputs do
     # torch.cuda.graph would also collect garbage and empty the allocator, which takes longer than the timing.
     with torch.cuda.stream(torch.cuda.Stream()):
         graph.capture_begin()
@@ -60,7 +60,7 @@ def host_clock(call: Case, calls: int = 500) -> Clock:
     return read
 
 
-def take_turns(clocks: Mapping[str, Clock], rounds: int) -> dict[str, list[float]]:
+def read_in_rounds(clocks: Mapping[str, Clock], rounds: int) -> dict[str, list[float]]:
     """Each clock's readings. Every round has a new random order, and the first only warms up."""
     readings: dict[str, list[float]] = {name: [] for name in clocks}
     for _ in range(rounds + 1):
@@ -70,8 +70,4 @@ def take_turns(clocks: Mapping[str, Clock], rounds: int) -> dict[str, list[float
 
 
 def medians(clocks: Mapping[str, Clock], rounds: int) -> dict[str, float]:
-    return {name: statistics.median(own) for name, own in take_turns(clocks, rounds).items()}
-
-
-def host_us(call: Case, calls: int = 500, rounds: int = 7) -> float:
-    return medians({"": host_clock(call, calls)}, rounds)[""]
+    return {name: statistics.median(own) for name, own in read_in_rounds(clocks, rounds).items()}
