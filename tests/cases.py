@@ -131,6 +131,7 @@ def _random_shift(rng, device):
     name, places = ("k", tokens) if rng.random() < 0.4 else ("k_cache", _add_slots(rng, tensors, tokens))
     tensors[name] = torch.randn(*places, *head).to(rng.choice([*FLOATS, *FP8]))
     tensors["positions"] = torch.randint(-(2**24), 2**24, tokens).to(rng.choice(INDICES))
+    tensors["positions"] *= torch.rand(tokens) < 0.8
     options = Options(
         rotary_dim=2 * pairs,
         k_start=start,

@@ -16,7 +16,7 @@ def expected_results(call):
     double = dtype == torch.float64
     slack = {"frequencies": 1e-8 if double else 3e-6, "inv_freq": 2e-5, "cos": 1e-14 if double else 1e-6}
     slack = slack["frequencies" if options.frequencies else "cos" if call.inv_freq is None else "inv_freq"]
-    rounding = torch.finfo(dtype).eps / 2
+    rounding = torch.finfo(dtype).eps / (1 if options.shift and dtype.itemsize == 2 else 2)  # A shift may round away.
     slack += 4 * rounding * options.stepwise
 
     def bound(values, size):
@@ -27,10 +27,10 @@ def expected_results(call):
 
     def put(name, values, allowed):
         if (out := getattr(call, f"{name}_out")) is not None:
-            both = _quantised(values, allowed, out.dtype, getattr(call, f"{name}_out_scale"))
+            both = _quantised(values, allowed, out.dtype, getattr(call, f"{name}_out_scale"), options.shift)
             results[f"{name}_out"] = [x.movedim(-2, options.head_axis) for x in both]
         if (cache := getattr(call, f"{name}_cache", None)) is not None:
-            both = _quantised(values, allowed, cache.dtype, getattr(call, f"{name}_scale"))
+            both = _quantised(values, allowed, cache.dtype, getattr(call, f"{name}_scale"), options.shift)
             if dtype == torch.float32 and cache.itemsize == 2:
                 info = torch.finfo(cache.dtype)
                 both = values, allowed + (values.abs() + info.tiny) * info.eps * 0.51
@@ -140,12 +140,12 @@ def _rotated(call, x, start):
     return y, size
 
 
-def _quantised(values, allowed, dtype, scale):
+def _quantised(values, allowed, dtype, scale, dithered):
     if dtype not in FP8:
         return values, allowed
     info, scale = torch.finfo(dtype), 1 if scale is None else scale.double().reshape(-1, 1)
     values, eps = (values / scale).clamp(-info.max, info.max), 0.125 if "e4m3" in str(dtype) else 0.25
-    return values, allowed / scale * 1.2 + (values.abs() + info.tiny) * eps * 0.51
+    return values, allowed / scale * 1.2 + (values.abs() + info.tiny) * eps * (1.01 if dithered else 0.51)
 
 
 def _cached(cache, slots, values, allowed):

@@ -2,13 +2,14 @@
 
 import pytest
 import torch
-from eager import assert_same, randn, to_fp8
+from eager import assert_same, randn
 
-from ropekit import Rope, scaling
+from ropekit import Rope, scaling, use_backend
 from ropekit.call import constants
 from ropekit.call.operands import FP8
 from ropekit.plans import cache
 
+NARROW = (torch.bfloat16, torch.float16, *FP8)
 YARN = Rope(16, rotary_dim=8, rotary_start=4, scaling=scaling.Yarn(4.0, 64))
 
 
@@ -56,7 +57,60 @@ def test_every_fp8_value_is_read_and_saturates(device, fp8, with_slots):
     expected = keys.float()
     Rope(16).shift(expected, 1)
     Rope(16).shift(keys, 1, slots=torch.arange(8, device=device) if with_slots else None)
-    torch.testing.assert_close(keys.float(), to_fp8(expected, fp8).float(), rtol=0, atol=0, equal_nan=True)
+    values = codes.view(fp8).float()
+    values = values[values.isfinite()].unique()
+    expected = expected.clamp(values[0], values[-1])
+    found = ~expected.isnan()
+    assert_same(keys.float().isnan(), ~found)
+    above = values[torch.searchsorted(values, expected[found])]
+    below = values[torch.searchsorted(values, expected[found], right=True) - 1]
+    assert ((keys.float()[found] == above) | (keys.float()[found] == below)).all()
+
+
+@pytest.mark.parametrize("with_slots", [False, True])
+@pytest.mark.parametrize("dtype", [*NARROW, torch.float32], ids=str)
+def test_a_shift_by_zero_keeps_any_bits(device, dtype, with_slots):
+    memory = torch.randint(256, (4, 8, 16 * dtype.itemsize), dtype=torch.uint8, device=device)
+    before, slots = memory.clone(), torch.arange(4, device=device) if with_slots else None
+    YARN.shift(memory.view(dtype), 0, slots=slots)
+    YARN.shift(memory.view(dtype), torch.tensor([0, 0, 1, 0], device=device), slots=slots)
+    assert (memory != before).flatten(1).any(1).tolist() == [False, False, True, False]
+
+
+@pytest.mark.parametrize("pairing", ["half", "interleaved"])
+@pytest.mark.parametrize("dtype", NARROW, ids=str)
+def test_the_same_keys_round_the_same_way_anywhere(device, dtype, pairing):
+    rope = Rope(48, rotary_dim=40, rotary_start=2, pairing=pairing)
+    keys = (torch.randn(3, 2, 48) * torch.tensor([[1], [4 * torch.finfo(dtype).tiny]])).to(dtype)
+    batch, alone = keys.to(device, copy=True), keys[2:, 1:].to(device, copy=True)
+    rope.shift(batch, -3)
+    rope.shift(alone, -3, slots=torch.tensor([0], device=device))
+    assert_same(alone.float(), batch[2:, 1:].float())
+    with use_backend("torch"):
+        rope.shift(keys, -3)
+    assert (batch.cpu().float() != keys.float()).sum() <= 2  # The last bit of an angle can tip a value.
+
+
+@pytest.mark.parametrize(
+    ("dtype", "steps", "most"),  # Rounding to nearest gives 0.45, 0.06 and 0.47.
+    [(torch.bfloat16, 1024, 0.08), (torch.float16, 1024, 0.012), (torch.float8_e4m3fn, 64, 0.22)],
+    ids=str,
+)
+def test_the_errors_of_many_small_shifts_cancel(dtype, steps, most):
+    rope, keys = Rope(128, base=5e5), torch.randn(4, 8, 128).to(dtype)
+    right = rope(None, keys.double(), torch.full((4,), -steps))[1]
+    for _ in range(steps):
+        rope.shift(keys, -1)
+    assert (keys.double() - right).norm() < most * right.norm()
+
+
+@pytest.mark.parametrize("fp8", FP8)
+def test_many_shifts_do_not_make_fp8_keys_grow(fp8):
+    rope, keys = Rope(128, base=5e5), torch.randn(4, 8, 128).to(fp8)
+    before = keys.float().norm()
+    for _ in range(1024):
+        rope.shift(keys, -1)
+    assert 0.5 < keys.float().norm() / before < 1.2
 
 
 def test_a_new_int_makes_no_plan_and_no_constant(device, monkeypatch):
@@ -126,3 +180,22 @@ def test_bad_input_is_named_and_nothing_is_written(changes, error, message):
     with pytest.raises(error, match=message):
         YARN.shift(**arguments)
     assert arguments["k_cache"] is None or (arguments["k_cache"] == 1).all()
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*")
+def test_tracers_and_the_default_dtype_change_no_bit():
+    def move(keys):
+        YARN.shift(keys, 3)
+        return keys
+
+    keys = randn("cpu", 3, 2, 4, 16)
+    with use_backend("torch"):
+        expected = move(keys.clone())
+        assert_same(torch.vmap(move)(keys.clone()), expected)
+        if hasattr(torch.jit, "trace"):
+            assert_same(torch.jit.trace(move, keys.clone(), check_trace=False)(keys.clone()), expected)
+        torch.set_default_dtype(torch.float64)
+        try:
+            assert_same(move(keys.clone()), expected)
+        finally:
+            torch.set_default_dtype(torch.float32)

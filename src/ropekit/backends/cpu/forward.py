@@ -14,9 +14,6 @@ from .variant import Token
 
 def forward(token: Token) -> None:
     args = token.args
-    if "q" not in args and "k" not in args:
-        _shift_in_cache(token)
-        return
     rotation = Rotation(token, args.variant.transpose)
     if args.variant.pairing == "two_tensors":
         q, k = Heads(token, "q"), Heads(token, "k")
@@ -28,14 +25,6 @@ def forward(token: Token) -> None:
             _run_steps(Heads(token, side), rotation)
     if "v" in args and args.operands["v"].width:
         (_run_steps if "v_eps" in args else _pass_on)(Heads(token, "v"))
-
-
-def _shift_in_cache(token: Token) -> None:
-    with token.args.f.when(token.has_slot()):
-        heads, rotation = Heads(token, "k"), Rotation(token, token.args.variant.transpose)
-        for head in heads.each():
-            key = heads.input(head)
-            rotation.of_head(heads, head, key, key, rest_is_there=True)
 
 
 def _run_steps(heads: Heads, rotation: Rotation | None = None) -> None:

@@ -8,6 +8,7 @@ from .backward import backward
 from .forward import forward
 from .ir import Function, Value
 from .rows import LANES
+from .shift import shift
 from .variant import Arguments, Token, Variant
 
 
@@ -64,7 +65,7 @@ def _work(variant: Variant) -> Function:
     norm.decode_shared(args)
     for share in f.range(Value(f, "i64", 1, "%begin"), Value(f, "i64", 1, "%end")):
         if "q_grad" not in args and "k_grad" not in args:
-            forward(Token(args, share))
+            (shift if variant.shift else forward)(Token(args, share))
             continue
         _zero_sums(args, share)
         tokens, shares = args.get("tokens"), _shares(args)

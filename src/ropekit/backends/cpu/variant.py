@@ -42,6 +42,7 @@ class Variant(NamedTuple):
     out_pairing: str
     transpose: bool
     stepwise: bool
+    shift: bool
     angles_by_head: bool
     subtract_mean: bool
     across_heads: bool
@@ -83,6 +84,7 @@ def split(layout: Layout, pool_address: int, grain: int) -> tuple[Variant, Calla
         out_pairing=options.out_pairing or options.pairing,
         transpose=options.transpose,
         stepwise=options.stepwise,
+        shift=options.shift,
         angles_by_head=layout.angles_by_head(),
         subtract_mean=options.has_norm() and options.subtract_mean,
         across_heads=options.has_norm() and options.across_heads,

@@ -8,7 +8,6 @@ from torch import Tensor
 
 from ...call import private
 from ...call.description import Call, Options, Outputs, Side, arithmetic_dtype
-from ...call.operands import FP8
 from .angles import angles_of, table_pairing
 from .pairs import Pair, cast, join, moved, split, swapped
 
@@ -63,11 +62,11 @@ def _arithmetic(call: Call, side: Side) -> torch.dtype:
 
 def _result(call: Call, side: Side, multipliers: Pair) -> Tensor:
     options, x = call.options, heads_last(call, side.x)
-    if options.has_norm() or side.dtype in FP8:
+    if options.has_norm():
         x = cast(x, multipliers[0].dtype)
     if options.has_norm() and not options.after_rotation:
         x = normalised(call, side, x)
-    dtype = options.out_dtype or (torch.float32 if side.dtype in FP8 else side.dtype)
+    dtype = options.out_dtype or side.dtype
     if options.has_norm() and options.after_rotation:
         x = normalised(call, side, rotated(call, side, x, multipliers, x.dtype)).to(dtype)
     else:

@@ -9,8 +9,9 @@ from torch import Tensor
 from ...call.description import Call, Side, arithmetic_dtype
 from ...call.operands import FP8, PARTS
 from .backward import norm_backward
-from .forward import forward, forward_into, heads_last, v_result
+from .forward import forward, forward_into, heads_last, span, v_result
 from .pairs import cast
+from .shift import shifted
 
 
 def run_on_memory(call: Call) -> None:
@@ -35,10 +36,11 @@ def run(call: Call) -> None:
             return
         cache, places = _places(call.k_cache, call.slots)
         keys = cache[places].view(call.k_cache.dtype)
-        turned = forward(call._replace(options=call.options._replace(head_axis=-2), k=keys, k_cache=None, slots=None))[
-            1
-        ]
-        _store(_quantised(turned, call.k_cache.dtype, None), call.k_cache, call.slots)
+        _shift(call._replace(options=call.options._replace(head_axis=-2), k=keys, k_out=keys, k_cache=None, slots=None))
+        _store(keys, call.k_cache, call.slots)
+        return
+    if call.options.shift:
+        _shift(call)
         return
     if call.hidden is not None:
         call = call._replace(**{side.name: _projected(call.hidden, side) for side in call.sides()})  # type: ignore[arg-type]
@@ -51,6 +53,15 @@ def run(call: Call) -> None:
             side.out[:] = x  # The tracing ONNX exporter cannot copy_ into a new tensor.
         if side.cache is not None and x.numel() and side.cache.numel():
             _store(_quantised(heads_last(call, x), side.cache.dtype, side.scale), side.cache, call.slots)
+
+
+def _shift(call: Call) -> None:
+    """A token that does not move keeps its bits."""
+    keys, moves = span(call, call.side("k"), heads_last(call, call.k_out)), call.positions != 0
+    new = _quantised(shifted(call), keys.dtype, None)
+    if keys.dtype in FP8:
+        keys, new = keys.view(torch.uint8), new.view(torch.uint8)
+    keys.copy_(torch.where((moves if call.options.axes is None else moves.any(0))[..., None, None], new, keys))
 
 
 def _projected(hidden: Tensor, side: Side) -> Tensor:

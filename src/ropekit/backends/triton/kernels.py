@@ -84,6 +84,11 @@ def _forward(
     if H.fence:
         tl.debug_barrier()
 
+    if S.shift:  # A token that does not move keeps its bits.
+        moves = positions[0] != 0
+        for axis in tl.static_range(1, len(positions)):
+            moves |= positions[axis] != 0
+        slot, lives = tl.where(moves, slot, -1), [exists & moves for exists in lives]
     if tl.uint8 == DTYPE:
         FORMAT: tl.constexpr = H.cache_fp8 if S.reads_cache else H.out_fp8
         inputs = [[from_fp8(part, FORMAT, S) for part in parts] for parts in inputs]

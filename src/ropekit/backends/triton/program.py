@@ -15,6 +15,7 @@ from ...call.constants import fixed_point_turns, unpack_frequencies
 from ...call.description import Options
 from ...call.layout import Growing, Layout, View, unit_of
 from ...call.operands import OPERANDS, PARTS, Kind
+from ..dither import KEPT_BITS
 from .backward import norm_backward_kernel
 from .kernels import rotate_kernel
 from .projection import project_kernel
@@ -305,6 +306,9 @@ def _spec(
         two_tensors=options.pairing == "two_tensors",
         reads_adjacent=source == "interleaved",
         writes_adjacent=destination == "interleaved",
+        shift=options.shift,
+        kept_bits=KEPT_BITS.get(layout.sides[lead].dtype, 0) * options.shift,
+        tiny=torch.finfo(layout.sides[lead].dtype).tiny,
         reads_cache=layout.reads_cache(),
         table_per_element="cos" in views and views["cos"].shape[1] != pairs,
         table_adjacent=(options.out_pairing or options.pairing) == "interleaved",

@@ -78,7 +78,10 @@ class Spec:
     two_tensors: bool  # whether q holds each pair's first member and k its second
     reads_adjacent: bool  # whether a pair's members are neighbours in the input
     writes_adjacent: bool
+    shift: bool
     reads_cache: bool
+    kept_bits: int  # of a shift's results, where they are dithered; else 0
+    tiny: float  # the least normal number of k's dtype
     table_per_element: bool
     table_adjacent: bool
     cos_phase: int | None  # for a table that is every other value of aligned rows, as a complex one is: which

@@ -5,6 +5,7 @@ import triton.language as tl
 
 from .access import at_head, at_slot, columns_that_exist, heads_that_exist, load_heads, store_heads
 from .casts import constant, divide_for_fp8, narrow, product, to_fp8, widen
+from .shift import dithered
 from .spec import SideArguments, Tokens
 
 
@@ -40,6 +41,8 @@ def finish(
             parts = normalise(parts, mean, scale, parameters[turn], H, S)
         if H.pairs > 0 and not H.after_rotation:
             parts = rotate(parts, angle[turn], S.transpose, DTYPE, S)
+        if S.kept_bits > 0:
+            parts = dithered(parts, inputs[turn], S)
         write_out(side, parts, parameters[turn], index, own, lives[turn], DTYPE, H, S)
         if side.cache is not None:
             write_to_cache(side, parts, parameters[turn], slot, tokens, own, lives[turn], DTYPE, H, S)
