@@ -2,7 +2,7 @@
 
     python benchmarks/between.py --json FILE
 
-The weights take turns, so they do not stay in L2. "Rope again" is the same call in a second graph: its distance from
+The weights alternate, so they do not stay in L2. "Rope again" is the same call in a second graph: its distance from
 "Rope" is the noise.
 """
 
@@ -22,7 +22,8 @@ from ropekit.cli.timing import Clock, graph_clock, read_in_rounds
 from ropekit.cli.workload import CACHED_TOKENS, Rotation
 
 JOBS = ("RoPE", "norm + RoPE", "RoPE + store")
-TOKENS = (1, 8, 32, 256, 2048, 16384)
+TOKENS = (1, 8, 32, 128, 256, 512, 1024, 2048, 16384)
+CASES = {name: jobs.SERVING[name] for name in JOBS} | jobs.ODD
 HIDDEN, OUT, LAYERS = 4096, 1024, 6
 
 
@@ -43,30 +44,31 @@ class Layers:
             return graph_clock(layer, 2, 2)
         return graph_clock(layer, LAYERS, LAYERS * (4 if self.x.tokens <= CACHED_TOKENS else 1))
 
-    def added(self, clocks: dict[str, Clock], rounds: int) -> dict[str, list[float]]:
-        """Each reading, less that of the matmuls alone in the same round."""
-        readings = read_in_rounds({"": self.clock(None), **clocks}, rounds)
-        alone = readings.pop("")
-        return {"matmuls": alone} | {n: [a - b for a, b in zip(own, alone, strict=True)] for n, own in readings.items()}
+    def medians(self, calls: dict[str, Rotation], builds: int = 3, rounds: int = 9) -> dict[str, float]:
+        """Of each call's readings, less that of the matmuls alone in the same round; and of those, as "matmuls"."""
+        added: dict[str, list[float]] = {}
+        for _ in range(builds):  # A graph's time depends a little on where it happens to lie.
+            readings = read_in_rounds({who: self.clock(call) for who, call in ({"": None} | calls).items()}, rounds)
+            alone = readings.pop("")
+            added.setdefault("matmuls", []).extend(alone)
+            for who, own in readings.items():
+                added.setdefault(who, []).extend(a - b for a, b in zip(own, alone, strict=True))
+        return {who: round(statistics.median(own), 3) for who, own in added.items()}
 
 
 def contenders(x: Workload) -> dict[str, Rotation]:
     calls = jobs.ours(x) | rivals(x) | {"Inductor": compiled(x)}
     calls.pop("Liger", None)  # It cannot rotate the projection's own output without a copy.
-    return calls | {"Rope again": calls["Rope"], "Rope, PDL": jobs.always_dependent(calls["Rope"])}
+    return calls | {"Rope again": calls["Rope"]}
 
 
 def prepare(case: tuple[str, int]) -> Callable[[], list[Row]]:
     name, tokens = case
-    x = Workload(jobs.SERVING[name], tokens, GPU, sets=1)
+    x = Workload(CASES[name], tokens, GPU, sets=1)
     calls, left_out = jobs.checked(x, contenders(x))
 
     def measure() -> list[Row]:
-        layers, readings = Layers(x), {}
-        for _ in range(3):  # A graph's time depends a little on where it happens to lie.
-            for who, own in layers.added({who: layers.clock(call) for who, call in calls.items()}, 9).items():
-                readings.setdefault(who, []).extend(own)
-        times = {who: round(statistics.median(own), 3) for who, own in readings.items()}
+        times = Layers(x).medians(calls)
         return [{"job": name, "tokens": tokens, "matmuls": times.pop("matmuls"), "us": times, "left_out": left_out}]
 
     return measure
@@ -74,4 +76,4 @@ def prepare(case: tuple[str, int]) -> Callable[[], list[Row]]:
 
 if __name__ == "__main__":
     arguments = harness.parser(__doc__).parse_args()
-    harness.measure(prepare, [(name, n) for name in JOBS for n in TOKENS], arguments.json, arguments.workers)
+    harness.measure(prepare, [(name, n) for name in CASES for n in TOKENS], arguments.json, arguments.workers)

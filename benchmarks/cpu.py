@@ -3,7 +3,7 @@
     python benchmarks/cpu.py [--json [FILE]] [--threads N] [--runs N] [--no-compile]
 
 32 + 8 heads of 128. A race is between calls that write to the same kind of place. Each run has new tensors, checks
-every output against float64, and lets the contenders take turns in random order. Figures are the median run, with the
+every output against float64, and times the contenders in random order. Figures are the median run, with the
 lowest and the highest. ONNX Runtime needs `pip install onnx onnxruntime`, and torch.compile a C++ compiler.
 """
 
@@ -17,6 +17,7 @@ import statistics
 import subprocess
 import sys
 import tempfile
+import time
 from pathlib import Path
 
 import torch
@@ -28,7 +29,8 @@ from ropekit.cli.timing import host_clock, read_in_rounds
 Q_HEADS, K_HEADS, HEAD_DIM, BASE, EPS = 32, 8, 128, 500_000, 1e-6
 DTYPES, TOKENS = (torch.float32, torch.bfloat16), (1, 128, 4096)
 SCALING_TOKENS = (20480, 204800)
-ROUNDS, READING_US = 3, 8000
+ROUNDS, READING_US = 5, 8000
+PAUSE = 0.06  # seconds, in which a rival's threads stop spinning
 CHECKED_TOGETHER = 32  # tokens; more would make checking slower than timing
 RESULTS = Path(__file__).parent / "results" / "cpu.json"
 ROPE = ropekit.Rope(HEAD_DIM, BASE)
@@ -49,8 +51,8 @@ def eager(x, cos, sin):
 
 
 def eager_in_place(x, cos, sin):
-    turned = torch.cat([-x[..., HEAD_DIM // 2 :], x[..., : HEAD_DIM // 2]], -1)
-    return x.mul_(cos).addcmul_(turned, sin)
+    partner = torch.cat([-x[..., HEAD_DIM // 2 :], x[..., : HEAD_DIM // 2]], -1)
+    return x.mul_(cos).addcmul_(partner, sin)
 
 
 def by_halves(x, cos, sin):
@@ -165,9 +167,9 @@ def settled_clock(call, refill):
     clock = host_clock(call, calls)
 
     def read():
+        time.sleep(PAUSE)
         refill()
-        if calls > 1:
-            clock()
+        clock()
         return clock()
 
     return read

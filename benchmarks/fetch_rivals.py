@@ -22,6 +22,7 @@ VERSIONS = {
     "apache_tvm_ffi": "0.1.16",  # calls SGLang's and FlashInfer's kernels
 }
 FOLDER = Path(__file__).resolve().parent.parent / ".rivals"
+FLASHINFER = ("rope", "norm", "page")
 FLASHINFER_FUSED = "cake_fused_qk_rope_fp8_append_backend"
 COPIES = {
     "vllm/_C_stable_libtorch.abi3.so": "vllm.so",
@@ -65,10 +66,10 @@ def build_sglang(unpacked: Path, folder: Path) -> None:
 
 def build_flashinfer(unpacked: Path, folder: Path) -> None:
     root = unpacked / "flashinfer/data"
-    sources = [root / "csrc/rope.cu", root / "csrc/flashinfer_rope_binding.cu"]
+    sources = [root / "csrc" / f"{form % name}.cu" for name in FLASHINFER for form in ("%s", "flashinfer_%s_binding")]
     includes = "include csrc cutlass/include cccl/cub cccl/thrust cccl/libcudacxx/include"
     dtypes = " ".join(f"-DFLASHINFER_ENABLE_{dtype}" for dtype in ("F16", "BF16", "FP8_E4M3", "FP8_E5M2"))
-    flags = f"-std=c++17 -use_fast_math -DNDEBUG {dtypes}"
+    flags = f"-std=c++17 -use_fast_math -DNDEBUG -DENABLE_BF16 -DENABLE_FP8 {dtypes}"
     nvcc(folder / "flashinfer.so", sources, [root / name for name in includes.split()], flags)
 
 

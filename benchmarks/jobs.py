@@ -56,9 +56,9 @@ NORMS = {
     "Hunyuan: RMS after the rotation": (_job(32, 8, 128, norm=("after_rotation",), **_NEW), 16384),
 }
 
+ODD = _named(_job(40, 10, 128), _job(14, 2, 64), _job(16, 2, 256, 64), _job(96, 8, 128, 64, "interleaved"))
 # The tile rule was fitted to these, and checked on the ones after.
-FITTED = _named(
-    _job(14, 2, 64),
+FITTED = ODD | _named(
     _job(28, 4, 128),
     _job(64, 1, 64),
     _job(32, 32, 128),
@@ -73,9 +73,6 @@ FITTED = _named(
     _job(32, 8, 128, dtype=torch.float32),
     _job(32, 8, 128, layout="BHSD"),
     _job(32, 8, 128, inplace=False),
-    _job(40, 10, 128),
-    _job(16, 2, 256, 64),
-    _job(96, 8, 128, 64, "interleaved"),
 )
 HELD_OUT = _named(
     _job(64, 8, 128, dtype=torch.float16),

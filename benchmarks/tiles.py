@@ -27,8 +27,8 @@ from ropekit.plans import cache
 SIZES = [(4, 16, 1), (8, 16, 1), (4, 32, 1), (4, 32, 2), (4, 32, 4), (8, 32, 1), (4, 64, 2), (4, 64, 4)]
 TILES = [Tile(*size, positions_first) for size in SIZES for positions_first in (False, True)]
 MATMULS = [
-    Tile(4, 16, by_head=True, stages=stages, matmul=Matmul(16, depth, shares))
-    for depth, stages, shares in itertools.product((64, 128), (3, 4, 5), (1, 2, 4))
+    Tile(4, 16, by_head=True, stages=stages, matmul=Matmul(16, block_k, split_k))
+    for block_k, stages, split_k in itertools.product((64, 128), (3, 4, 5), (1, 2, 4))
 ]
 
 

@@ -141,9 +141,9 @@ def test_it_compiles_into_one_graph():
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("shares", [1, 2, 4])
-def test_streams_and_graphs_give_the_same_bits_every_time(shares, monkeypatch):
-    tile = tiles.Tile(4, 16, by_head=True, stages=3, matmul=tiles.Matmul(16, 64, shares))
+@pytest.mark.parametrize("split_k", [1, 2, 4])
+def test_streams_and_graphs_give_the_same_bits_every_time(split_k, monkeypatch):
+    tile = tiles.Tile(4, 16, by_head=True, stages=3, matmul=tiles.Matmul(16, 64, split_k))
     monkeypatch.setattr(tiles, "tiles_for", lambda _: [(math.inf, tile)])
     monkeypatch.setattr(cache, "_plans", {})
     jobs = [arguments((tokens,), **CASES["norm"]) for tokens in (1, 5, 16, 40)]

@@ -25,9 +25,7 @@ def shifted(call: Call) -> Tensor:
     if side.dtype not in KEPT_BITS:
         return new
     kept, tiny, noise = KEPT_BITS[side.dtype], torch.finfo(side.dtype).tiny, _noise(old)
-    noise = noise - (
-        noise * (2**16 - noise) >> (17 + kept)
-    )  # Rounding up a little less keeps the squares from growing.
+    noise = noise - (noise * (2**16 - noise) >> (17 + kept))  # Unbiased rounding would make the squares grow.
     anchor = ((new.abs() < tiny).float() * tiny).copysign(new)  # With it added, a subnormal is cut like the rest.
     bits = (_view(new + anchor, torch.int32) + (noise << 7 >> kept)) & -(1 << (23 - kept))
     return torch.where(new.isnan(), new, _view(bits, torch.float32) - anchor)

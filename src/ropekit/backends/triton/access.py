@@ -70,11 +70,11 @@ def at_slot(cache: Strided, slot: tl.tensor, tokens: Tokens, head: tl.tensor, H:
 
 @triton.jit
 def heads_that_exist(head: tl.tensor, live: tl.tensor, H: tl.constexpr) -> tl.tuple:
-    """`live` for each turn. Only a norm across heads has turns that reach past the last head."""
+    """`live` for each pass. Only a norm across heads has passes that reach past the last head."""
     REPEAT: tl.constexpr = H.repeat
     lives: tl.tuple = ()
-    for turn in tl.static_range(REPEAT):
-        lives = lives + (live & (head + turn * H.step < H.heads) if (turn + 1) * H.step > H.heads else live,)
+    for nth in tl.static_range(REPEAT):
+        lives = lives + (live & (head + nth * H.step < H.heads) if (nth + 1) * H.step > H.heads else live,)
     return lives
 
 

@@ -70,7 +70,7 @@ def coefficients(
     H: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tuple:
-    """For each turn: cos for the first and second member of each pair, then sin for them."""
+    """For each pass: cos for the first and second member of each pair, then sin for them."""
     if angles.cos is None:
         cos, sin = _computed(angles, constants, positions, lives[0], S)
         if S.factor != 1:
@@ -82,15 +82,13 @@ def coefficients(
         angle = _looked_up(angles, constants[2], positions, lives[0], S)
     elif not S.angles_by_head:
         angle = _table_rows(angles, at_token(angles.cos, index), at_token(angles.sin, index), lives[0], S)
-    turns: tl.tuple = ()
-    for turn in tl.static_range(len(lives)):
+    passes: tl.tuple = ()
+    for nth in tl.static_range(len(lives)):
         if S.angles_by_head:
-            own = head + turn * H.step
-            angle = _table_rows(
-                angles, at_head(angles.cos, index, own), at_head(angles.sin, index, own), lives[turn], S
-            )
-        turns = turns + (angle,)
-    return turns
+            own = head + nth * H.step
+            angle = _table_rows(angles, at_head(angles.cos, index, own), at_head(angles.sin, index, own), lives[nth], S)
+        passes = passes + (angle,)
+    return passes
 
 
 @triton.jit

@@ -80,30 +80,30 @@ def _step(
 ) -> tl.tuple:
     """Writes the gradients of one group of tokens, and adds to the parameters'.
 
-    All of a row's turns share one statistic: there are several only across heads.
+    All of a row's passes share one statistic: there are several only across heads.
     """
     DTYPE: tl.constexpr = side.x.pointer.dtype.element_ty
     REPEAT: tl.constexpr = H.repeat
     index, head, live = rows_of(group, block, tokens, H, S)
     lives = heads_that_exist(head, live, H)
-    inputs = _load_turns(side.x, index, head, lives, S.reads_adjacent, H, S)
-    grads = _load_turns(side.grad, index, head, lives, S.writes_adjacent, H, S)
+    inputs = _load_passes(side.x, index, head, lives, S.reads_adjacent, H, S)
+    grads = _load_passes(side.grad, index, head, lives, S.writes_adjacent, H, S)
     angle = coefficients(angles, constants, load_positions(angles, index, live, S), index, head, lives, DTYPE, H, S)
     if H.after_rotation:
-        inputs = _rotate_turns(inputs, angle, S.transpose, DTYPE, S)
+        inputs = _rotate_passes(inputs, angle, S.transpose, DTYPE, S)
     else:
-        grads = _rotate_turns(grads, angle, not S.transpose, DTYPE, S)
+        grads = _rotate_passes(grads, angle, not S.transpose, DTYPE, S)
 
     mean, scale = statistics(inputs, lives, H, S)
     scale = tl.where(live, scale, 0)
     units = [standardise(parts, mean, scale, H, S) for parts in inputs]
     empty: tl.tuple = ()
     new_sums, new_bias_sums, unit_grads, products = empty, empty, empty, empty
-    for turn in tl.static_range(REPEAT):
-        new_sums = new_sums + (_add_products(sums[turn], grads[turn], units[turn]),)
-        new_bias_sums = new_bias_sums + (add(bias_sums[turn], grads[turn]),)
-        unit_grads = unit_grads + (weighted(grads[turn], parameters[turn], H, S),)
-        products = products + (multiply(unit_grads[turn], units[turn], S),)
+    for nth in tl.static_range(REPEAT):
+        new_sums = new_sums + (_add_products(sums[nth], grads[nth], units[nth]),)
+        new_bias_sums = new_bias_sums + (add(bias_sums[nth], grads[nth]),)
+        unit_grads = unit_grads + (weighted(grads[nth], parameters[nth], H, S),)
+        products = products + (multiply(unit_grads[nth], units[nth], S),)
     if side.sums is not None:
         sums = new_sums
     if side.bias_sums is not None:
@@ -112,18 +112,18 @@ def _step(
     along = -mean_of(products, H, S)
     if H.subtract_mean:
         mean_grad = mean_of(unit_grads, H, S)
-    for turn in tl.static_range(REPEAT):
-        dx = _add_products(unit_grads[turn], units[turn], (along, along, along, along))
+    for nth in tl.static_range(REPEAT):
+        dx = _add_products(unit_grads[nth], units[nth], (along, along, along, along))
         dx = [(part - mean_grad if H.subtract_mean else part) * scale for part in dx]
         if H.after_rotation:
-            dx = rotate(dx, angle[turn], not S.transpose, DTYPE, S)
-        row = at_head(side.out, index, head + turn * H.step)
-        store_heads(row, side.out.strides[1], lives[turn], dx, S.reads_adjacent, H, S)
+            dx = rotate(dx, angle[nth], not S.transpose, DTYPE, S)
+        row = at_head(side.out, index, head + nth * H.step)
+        store_heads(row, side.out.strides[1], lives[nth], dx, S.reads_adjacent, H, S)
     return sums, bias_sums
 
 
 @triton.jit
-def _load_turns(
+def _load_passes(
     x: Strided,
     index: tl.tuple,
     head: tl.tensor,
@@ -132,20 +132,20 @@ def _load_turns(
     H: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tuple:
-    turns: tl.tuple = ()
-    for turn in tl.static_range(len(lives)):
-        parts = load_heads(at_head(x, index, head + turn * H.step), x.strides[1], lives[turn], ADJACENT, H, S)
-        turns = turns + ([widen(part, S) for part in parts],)
-    return turns
+    passes: tl.tuple = ()
+    for nth in tl.static_range(len(lives)):
+        parts = load_heads(at_head(x, index, head + nth * H.step), x.strides[1], lives[nth], ADJACENT, H, S)
+        passes = passes + ([widen(part, S) for part in parts],)
+    return passes
 
 
 @triton.jit
-def _rotate_turns(
-    turns: tl.tuple, angle: tl.tuple, TRANSPOSE: tl.constexpr, DTYPE: tl.constexpr, S: tl.constexpr
+def _rotate_passes(
+    passes: tl.tuple, angle: tl.tuple, TRANSPOSE: tl.constexpr, DTYPE: tl.constexpr, S: tl.constexpr
 ) -> tl.tuple:
     results: tl.tuple = ()
-    for turn in tl.static_range(len(turns)):
-        results = results + (rotate(turns[turn], angle[turn], TRANSPOSE, DTYPE, S),)
+    for nth in tl.static_range(len(passes)):
+        results = results + (rotate(passes[nth], angle[nth], TRANSPOSE, DTYPE, S),)
     return results
 
 
@@ -159,14 +159,14 @@ def _add_products(totals: tl.tuple, a: tl.tuple, b: tl.tuple) -> tl.tuple:
 
 @triton.jit
 def _store_sums(
-    sums: Strided, turns: tl.tuple, chunk: tl.tensor, block: tl.tensor, H: tl.constexpr, S: tl.constexpr
+    sums: Strided, passes: tl.tuple, chunk: tl.tensor, block: tl.tensor, H: tl.constexpr, S: tl.constexpr
 ) -> None:
     """A block's rows are some heads of each token in a group."""
     HEADS: tl.constexpr = H.rows // S.group
     ADJACENT: tl.constexpr = S.writes_adjacent if H.after_rotation else S.reads_adjacent
     head = block.to(tl.int64) * HEADS + tl.arange(0, HEADS)[:, None]
-    for turn in tl.static_range(len(turns)):
-        totals = [tl.sum(tl.reshape(part, (HEADS, S.group, part.shape[1])), 1) for part in turns[turn]]
-        own = head + turn * H.step
+    for nth in tl.static_range(len(passes)):
+        totals = [tl.sum(tl.reshape(part, (HEADS, S.group, part.shape[1])), 1) for part in passes[nth]]
+        own = head + nth * H.step
         row = sums.pointer + chunk.to(tl.int64) * sums.strides[0] + own * sums.strides[1]
         store_heads(row, sums.strides[2], (head < H.step) & (own < H.heads), totals, ADJACENT, H, S)

@@ -1,6 +1,6 @@
 """Device functions: adding up the sums of a cluster's blocks, which can read each other's shared memory.
 
-Triton has no words for this, so it is PTX. It needs no scratch memory, which streams would have to share. And the
+Triton has no words for this, so it is PTX. It needs no scratch memory, which streams would have to block. And the
 totals arrive in the threads that store them, so the steps that follow move nothing between threads.
 """
 
@@ -28,14 +28,14 @@ def _declaration(size: int) -> str:
 
 @triton.jit
 def enter_cluster(M: tl.constexpr) -> None:
-    if M.shares > 1:
+    if M.split_k > 1:
         tl.inline_asm_elementwise(_declaration(M.sum_bytes), "=r", [], tl.int32, False, 1)
 
 
 @triton.jit
 def leave_cluster(M: tl.constexpr) -> None:
     """A block's memory goes with it, so each stays until all have read."""
-    if M.shares > 1:
+    if M.split_k > 1:
         tl.inline_asm_elementwise(
             "barrier.cluster.arrive.relaxed; barrier.cluster.wait; // $0", "=r", [], tl.int32, False, 1
         )
@@ -44,13 +44,13 @@ def leave_cluster(M: tl.constexpr) -> None:
 @triton.jit
 def publish_sums(sums: tl.tensor, live: tl.tensor, M: tl.constexpr) -> tl.tuple:
     """Share the live rows of `sums`, [tokens, values]. Once all blocks have, returns where each block's lie."""
-    SHARES: tl.constexpr = M.shares
+    SPLIT_K: tl.constexpr = M.split_k
     offset = _offset(tl.arange(0, sums.shape[0])[:, None], tl.arange(0, sums.shape[1])[None, :], M)
     tl.inline_asm_elementwise(_PUT, "=r,r,f,r", [offset, sums, live.to(tl.int32)], tl.int32, False, 1)
     own = tl.inline_asm_elementwise(_PUBLISH, "=r", [], tl.int32, False, 1)
     bases: tl.tuple = ()
-    for share in tl.static_range(SHARES):
-        operands = [own, tl.full((), share, tl.int32)]
+    for block in tl.static_range(SPLIT_K):
+        operands = [own, tl.full((), block, tl.int32)]
         bases = bases + (
             tl.inline_asm_elementwise("mapa.shared::cluster.u32 $0, $1, $2;", "=r,r,r", operands, tl.int32, True, 1),
         )
@@ -90,8 +90,8 @@ def _total(
     # As pure functions of what the barrier returned, the reads can be made in any layout, and not before it.
     sums = [tl.inline_asm_elementwise(_GET, "=&f,r,r", [base + offset, reads], tl.float32, True, 1) for base in bases]
     total = sums[0]
-    for share in tl.static_range(1, len(sums)):
-        total += sums[share]
+    for block in tl.static_range(1, len(sums)):
+        total += sums[block]
     return total
 
 

@@ -66,11 +66,11 @@ def _forward(
         live &= slot.to(tl.uint64) < tokens.capacity.to(tl.uint64)
     lives = heads_that_exist(head, live, H)
     inputs: tl.tuple = ()
-    for turn in tl.static_range(REPEAT):
-        own = head + turn * H.step
+    for nth in tl.static_range(REPEAT):
+        own = head + nth * H.step
         row = at_slot(source, slot, tokens, own, H) if S.reads_cache else at_head(source, index, own)
         inputs = inputs + (
-            load_heads(row, source.strides[len(source.strides) - 1], lives[turn], S.reads_adjacent, H, S),
+            load_heads(row, source.strides[len(source.strides) - 1], lives[nth], S.reads_adjacent, H, S),
         )
     issue_loads(S)
     if H.pairs > 0 and not S.positions_first:

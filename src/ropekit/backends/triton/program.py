@@ -20,7 +20,7 @@ from .backward import norm_backward_kernel
 from .kernels import rotate_kernel
 from .projection import project_kernel
 from .spec import Angles, Fp8, MatmulSpec, SideArguments, SideSpec, Spec, Strided, Tokens
-from .tiles import Matmul, Tile, heads_a_turn, moves_rest, widths_read
+from .tiles import Matmul, Tile, heads_a_pass, moves_rest, widths_read
 
 VECTOR_BYTES = 16
 FP8_FORMATS = {
@@ -59,7 +59,7 @@ class Program(NamedTuple):
 
     @property
     def cluster(self) -> int:
-        return self.spec.matmul.shares if self.spec.matmul else 1
+        return self.spec.matmul.split_k if self.spec.matmul else 1
 
     def parameters(self) -> list[Parameter]:
         return [leaf for _, leaf in leaves(self.arguments) if isinstance(leaf, Parameter)]
@@ -194,24 +194,24 @@ def _strided(name: str, view: View, address: int) -> Strided:
     )
 
 
-def _shares(layout: Layout, tile: Tile, threads: int) -> tuple[int, dict[str, tuple[int, int, int]]]:
+def _rows(layout: Layout, tile: Tile, threads: int) -> tuple[int, dict[str, tuple[int, int, int]]]:
     """The tokens in a group, and each side's repeat, step and rows."""
-    options, shares = layout.options, {}
+    options, by_side = layout.options, {}
     for side, width in widths_read(layout).items():
         heads, itemsize = layout.sides[side].shape[-2], layout.sides[side].dtype.itemsize
         rows = threads * max(tile.bytes_a_thread // itemsize, 2) // triton.next_power_of_2(width)
         if tile.matmul:
-            shares[side] = 1, heads, tile.matmul.tokens // tile.matmul.shares
+            by_side[side] = 1, heads, tile.matmul.tokens // tile.matmul.split_k
         elif options.across_heads:
-            step = heads_a_turn(heads, tile.repeat)
-            shares[side] = -(-heads // step), step, step
+            step = heads_a_pass(heads, tile.repeat)
+            by_side[side] = -(-heads // step), step, step
         else:
             repeat = math.gcd(1 if options.pairing == "two_tensors" else tile.repeat, heads)
-            shares[side] = repeat, heads // repeat, max(rows // repeat, 1)
+            by_side[side] = repeat, heads // repeat, max(rows // repeat, 1)
     if tile.matmul:
-        return tile.matmul.tokens, shares
+        return tile.matmul.tokens, by_side
     # The fewest tokens whose heads fill whole blocks, whatever the head counts are.
-    return max(rows // (1 if tile.by_head else math.gcd(rows, step)) for _, step, rows in shares.values()), shares
+    return max(rows // (1 if tile.by_head else math.gcd(rows, step)) for _, step, rows in by_side.values()), by_side
 
 
 def _side_spec(
@@ -225,7 +225,7 @@ def _side_spec(
     changed = [pairs, start, dim - start - 2 * pairs] if options.has_norm() else [pairs]
     shared = any(0 < rows * part < threads for part in changed)
     # A wide matmul tile would spill its registers over the sums of a head's several parts.
-    crowded = tile.matmul is not None and tile.matmul.shares == 1 and 2 * pairs < dim
+    crowded = tile.matmul is not None and tile.matmul.split_k == 1 and 2 * pairs < dim
     is_simple = not (options.subtract_mean or options.after_rotation or layout.is_backward() or crowded)
     return SideSpec(
         heads=heads,
@@ -259,9 +259,9 @@ def _matmul_spec(layout: Layout, tile: Matmul) -> MatmulSpec:
     values = triton.next_power_of_2(max(4, *[view.shape[-1] for view in layout.sides.values()]))
     return MatmulSpec(
         hidden=hidden,
-        depth=tile.depth,
-        shares=tile.shares,
-        share_size=triton.cdiv(hidden, tile.shares * tile.depth) * tile.depth,
+        block_k=tile.block_k,
+        split_k=tile.split_k,
+        split_size=triton.cdiv(hidden, tile.split_k * tile.block_k) * tile.block_k,
         values=values,
         sum_bytes=triton.cdiv(4 * tile.tokens * (values + 12), 1024) * 1024,
     )
@@ -276,9 +276,9 @@ def _spec(
     threads = tile.warps * (target.warp_size if target else 32)
     capability = target.arch if target and target.backend == "cuda" else 0
     if tile.matmul and capability < 90:  # There are no clusters.
-        tile = tile._replace(matmul=tile.matmul._replace(shares=1))
-    group, shares = _shares(layout, tile, threads)
-    sides = [_side_spec(layout, tile, side, group, threads, *share) for side, share in shares.items()]
+        tile = tile._replace(matmul=tile.matmul._replace(split_k=1))
+    group, by_side = _rows(layout, tile, threads)
+    sides = [_side_spec(layout, tile, side, group, threads, *own) for side, own in by_side.items()]
 
     interleaved, lead = "interleaved" in (source, destination), next(iter(layout.sides))
     moved = [
@@ -328,4 +328,4 @@ def _spec(
         pairs_floats=capability >= 100,
         interpreted=target is None,
     )
-    return spec, ["q", "k"] if spec.two_tensors else list(shares)
+    return spec, ["q", "k"] if spec.two_tensors else list(by_side)

@@ -50,13 +50,13 @@ def _project(
     M: tl.constexpr = S.matmul
     index, head, live = rows_of(group, block, tokens, H, S)
     wait_for_inputs((), tokens, S)
-    if M.shares > 1:
+    if M.split_k > 1:
         # With few tokens, these arrive while the matmul runs. With many, they would crowd its registers.
         angle, parameters, biases, slot = _load_operands(side, angles, tokens, index, head, live, H, S)
         value = tl.arange(0, padded(H.dim))[None, :]
         sums, alive = _multiply(side, tokens, group, block, (value,), (value < H.dim,), S)
         published = publish_sums(sums[0], alive, M)
-        parts = totals(published, (block % M.shares).to(tl.int32) * H.rows, live, H, S)
+        parts = totals(published, (block % M.split_k).to(tl.int32) * H.rows, live, H, S)
     else:
         places, exists = _places(H, S)
         parts, _ = _multiply(side, tokens, group, block, places, exists, S)
@@ -151,18 +151,18 @@ def _multiply(
 ) -> tl.tuple:
     """For each span, this block's share of the product, [tokens, values]; and which of the tokens exist."""
     M: tl.constexpr = S.matmul
-    RAGGED: tl.constexpr = M.shares * M.share_size > M.hidden
-    STEPS: tl.constexpr = M.share_size // M.depth
+    RAGGED: tl.constexpr = M.split_k * M.split_size > M.hidden
+    STEPS: tl.constexpr = M.split_size // M.block_k
     TOKENS: tl.constexpr = S.group
     SWAPPED: tl.constexpr = TOKENS < 64  # Hopper's faster instruction needs 64 rows, and the weights have them.
     index, live = locate(group.to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None], tokens, S)
     hidden, matrix = at_token(tokens.hidden, index), side.matrix
-    head, begin = (block // M.shares).to(tl.int64), (block % M.shares).to(tl.int32) * M.share_size
+    head, begin = (block // M.split_k).to(tl.int64), (block % M.split_k).to(tl.int32) * M.split_size
     rows = [matrix.pointer + head * matrix.strides[0] + place * matrix.strides[1] for place in places]
     sums = [tl.zeros((row.shape[1], TOKENS) if SWAPPED else (TOKENS, row.shape[1]), tl.float32) for row in rows]
     for step in range(STEPS):
         # Heads start at different steps, which spreads their reads over the memory's channels.
-        at = begin + (step + head.to(tl.int32)) % STEPS * M.depth + tl.arange(0, M.depth)
+        at = begin + (step + head.to(tl.int32)) % STEPS * M.block_k + tl.arange(0, M.block_k)
         x = tl.load(hidden + at[None, :], live & (at[None, :] < M.hidden) if RAGGED else live, other=0)
         added: tl.tuple = ()
         for span in tl.static_range(len(rows)):

@@ -18,7 +18,7 @@ class Fp8:
 class SideSpec:
     """One of q, k and v. A block takes `rows` rows, drawn from a group of consecutive tokens.
 
-    A row is `repeat` heads of one token, `step` heads apart, which it takes in turns.
+    A row is `repeat` heads of one token, `step` heads apart, and it takes one in each pass.
     """
 
     heads: int
@@ -51,9 +51,9 @@ class SideSpec:
 @dataclass(frozen=True)
 class MatmulSpec:
     hidden: int
-    depth: int  # how much of it a step takes
-    shares: int  # the blocks of a cluster
-    share_size: int  # of the hidden size: whole steps
+    block_k: int  # how much of it a step takes
+    split_k: int  # the blocks of a cluster
+    split_size: int  # of the hidden size: whole steps
     values: int  # room for a head's
     sum_bytes: int  # of shared memory, for a block's sums
 

@@ -24,72 +24,72 @@ def finish(
     H: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    """All the steps, on each turn's values, angles and parameters. Without a cache, `slot` is not used."""
+    """All the steps, on each pass's values, angles and parameters. Without a cache, `slot` is not used."""
     REPEAT: tl.constexpr = H.repeat
     if H.after_rotation:
-        turned: tl.tuple = ()
-        for turn in tl.static_range(REPEAT):
-            turned = turned + (rotate(inputs[turn], angle[turn], S.transpose, DTYPE, S),)
-        inputs = turned
+        rotated: tl.tuple = ()
+        for nth in tl.static_range(REPEAT):
+            rotated = rotated + (rotate(inputs[nth], angle[nth], S.transpose, DTYPE, S),)
+        inputs = rotated
     if H.across_heads:
         mean, scale = statistics(inputs, lives, H, S)
-    for turn in tl.static_range(REPEAT):
-        parts, own = inputs[turn], head + turn * H.step
+    for nth in tl.static_range(REPEAT):
+        parts, own = inputs[nth], head + nth * H.step
         if H.has_norm:
             if not H.across_heads:
-                mean, scale = statistics((parts,), (lives[turn],), H, S)
-            parts = normalise(parts, mean, scale, parameters[turn], H, S)
+                mean, scale = statistics((parts,), (lives[nth],), H, S)
+            parts = normalise(parts, mean, scale, parameters[nth], H, S)
         if H.pairs > 0 and not H.after_rotation:
-            parts = rotate(parts, angle[turn], S.transpose, DTYPE, S)
+            parts = rotate(parts, angle[nth], S.transpose, DTYPE, S)
         if S.kept_bits > 0:
-            parts = dithered(parts, inputs[turn], S)
-        write_out(side, parts, parameters[turn], index, own, lives[turn], DTYPE, H, S)
+            parts = dithered(parts, inputs[nth], S)
+        write_out(side, parts, parameters[nth], index, own, lives[nth], DTYPE, H, S)
         if side.cache is not None:
-            write_to_cache(side, parts, parameters[turn], slot, tokens, own, lives[turn], DTYPE, H, S)
+            write_to_cache(side, parts, parameters[nth], slot, tokens, own, lives[nth], DTYPE, H, S)
 
 
 @triton.jit
 def load_parameters(side: SideArguments, head: tl.tensor, H: tl.constexpr, S: tl.constexpr) -> tl.tuple:
-    """For each turn: the weights, the biases, the output's scale and the cache's scale. A missing one is empty."""
+    """For each pass: the weights, the biases, the output's scale and the cache's scale. A missing one is empty."""
     REPEAT: tl.constexpr = H.repeat
     ADJACENT: tl.constexpr = S.writes_adjacent if H.after_rotation else S.reads_adjacent
     exists = heads_that_exist(head, tl.full((1, 1), 1, tl.int1), H)
-    turns: tl.tuple = ()
-    for turn in tl.static_range(REPEAT):
-        own = head + turn * H.step
+    passes: tl.tuple = ()
+    for nth in tl.static_range(REPEAT):
+        own = head + nth * H.step
         nothing: tl.tuple = ()
         weights, biases, out_scale, scale = nothing, nothing, nothing, nothing
         if side.weight is not None:
             row = side.weight.pointer + own * side.weight.strides[0]
-            weights = load_heads(row, side.weight.strides[1], exists[turn], ADJACENT, H, S)
+            weights = load_heads(row, side.weight.strides[1], exists[nth], ADJACENT, H, S)
         if side.bias is not None:
             row = side.bias.pointer + own * side.bias.strides[0]
-            biases = load_heads(row, side.bias.strides[1], exists[turn], ADJACENT, H, S)
+            biases = load_heads(row, side.bias.strides[1], exists[nth], ADJACENT, H, S)
         if side.out_scale is not None:
-            out_scale = (tl.load(side.out_scale.pointer + own * side.out_scale.strides[0], exists[turn], other=1),)
+            out_scale = (tl.load(side.out_scale.pointer + own * side.out_scale.strides[0], exists[nth], other=1),)
         if side.scale is not None:
-            scale = (tl.load(side.scale.pointer + own * side.scale.strides[0], exists[turn], other=1),)
-        turns = turns + ((weights, biases, out_scale, scale),)
-    return turns
+            scale = (tl.load(side.scale.pointer + own * side.scale.strides[0], exists[nth], other=1),)
+        passes = passes + ((weights, biases, out_scale, scale),)
+    return passes
 
 
 @triton.jit
-def statistics(turns: tl.tuple, lives: tl.tuple, H: tl.constexpr, S: tl.constexpr) -> tl.tuple:
+def statistics(passes: tl.tuple, lives: tl.tuple, H: tl.constexpr, S: tl.constexpr) -> tl.tuple:
     """The mean, and the factor that gives the centred values a mean square of 1, each [rows, 1].
 
-    `turns` holds all that one statistic covers: one head, or all of a token's.
+    `passes` holds all that one statistic covers: one head, or all of a token's.
     """
-    turns = [[widen(part, S) for part in parts] for parts in turns]
-    mean = mean_of(turns, H, S) if H.subtract_mean else constant(0.0, S)
+    passes = [[widen(part, S) for part in parts] for parts in passes]
+    mean = mean_of(passes, H, S) if H.subtract_mean else constant(0.0, S)
     squares: tl.tuple = ()
-    for turn in tl.static_range(len(turns)):
-        parts = turns[turn]
+    for nth in tl.static_range(len(passes)):
+        parts = passes[nth]
         own: tl.tuple = ()
         for part in tl.static_range(len(parts)):
             x = parts[part]
             if H.subtract_mean:
                 exists = columns_that_exist(H)[part]
-                x = tl.where(exists & lives[turn] if H.across_heads else exists, x - mean, 0)
+                x = tl.where(exists & lives[nth] if H.across_heads else exists, x - mean, 0)
             own = own + (product(x, x, S),)
         squares = squares + (own,)
     mean_square = mean_of(squares, H, S) + constant(H.eps, S)
@@ -97,11 +97,11 @@ def statistics(turns: tl.tuple, lives: tl.tuple, H: tl.constexpr, S: tl.constexp
 
 
 @triton.jit
-def mean_of(turns: tl.tuple, H: tl.constexpr, S: tl.constexpr) -> tl.tensor:
+def mean_of(passes: tl.tuple, H: tl.constexpr, S: tl.constexpr) -> tl.tensor:
     """The order of the additions depends on the heads' number and size alone, never on the batch."""
-    parts = turns[0]
-    for turn in tl.static_range(1, len(turns)):
-        parts = add(parts, turns[turn])
+    parts = passes[0]
+    for nth in tl.static_range(1, len(passes)):
+        parts = add(parts, passes[nth])
     if H.pairs == 0:
         total = _sum_in_order(parts[0])
     elif H.sums_in_place:

@@ -14,14 +14,14 @@ from ...call.operands import FP8
 MB = 1e6
 CACHE_LINE = 128
 MAX_WARPS = 16
-TURNS = 5
+PASSES = 5
 CORES, CORES_FOR_BANDWIDTH, MAX_CLUSTER = 132, 56, 8  # of an H100 or H200
 
 
 class Matmul(NamedTuple):
     tokens: int
-    depth: int  # how much of the hidden size a step takes
-    shares: int = 1  # how many blocks share a head, where there are clusters
+    block_k: int  # how much of the hidden size a step takes
+    split_k: int = 1  # how many blocks share a head, where there are clusters
 
 
 class Tile(NamedTuple):
@@ -100,13 +100,13 @@ def _for_projection(layout: Layout) -> list[tuple[float, Tile]]:
     """A block fills most of a core's shared memory, so the aim is one wave of blocks, as large as will fit."""
     heads = sum(view.shape[-2] for view in layout.sides.values())
     width = max(_padded_spans(layout, side) for side in layout.sides)
-    depth = min(128 * 128 // next_power_of_2(width), 128)
-    shares = min(next_power_of_2(-(-CORES_FOR_BANDWIDTH // heads)), MAX_CLUSTER)
+    block_k = min(128 * 128 // next_power_of_2(width), 128)
+    split_k = min(next_power_of_2(-(-CORES_FOR_BANDWIDTH // heads)), MAX_CLUSTER)
 
-    def tile(warps: int, stages: int, tokens: int, shares: int = 1) -> Tile:
-        return Tile(warps, 16, by_head=True, stages=stages, matmul=Matmul(tokens, depth, shares))
+    def tile(warps: int, stages: int, tokens: int, split_k: int = 1) -> Tile:
+        return Tile(warps, 16, by_head=True, stages=stages, matmul=Matmul(tokens, block_k, split_k))
 
-    few: list[tuple[float, Tile]] = [(tokens, tile(4, 4, tokens, shares)) for tokens in (16, 32)]
+    few: list[tuple[float, Tile]] = [(tokens, tile(4, 4, tokens, split_k)) for tokens in (16, 32)]
     if width > 128:
         return [*few, (math.inf, tile(8, 4, 64))]
     return [*few, (64 * max(CORES // heads, 1), tile(4, 4, 64)), (math.inf, tile(8, 3, 128))]
@@ -120,14 +120,14 @@ def _padded_spans(layout: Layout, side: str) -> int:
 def _across_heads(layout: Layout) -> Tile:
     """One tile for every length, since its `repeat` decides the order of the additions."""
     x = max((view for name, view in layout.sides.items() if name != "v"), key=lambda view: view.shape[0])
-    turn_bytes = heads_a_turn(x.shape[0], TURNS) * next_power_of_2(x.shape[1]) * x.dtype.itemsize
-    warps = max(min(turn_bytes // (32 * 16), 4), min(turn_bytes // (32 * 32), MAX_WARPS), 1)
-    return Tile(warps, 16, TURNS, stages=3 if layout.is_backward() else 1)
+    pass_bytes = heads_a_pass(x.shape[0], PASSES) * next_power_of_2(x.shape[1]) * x.dtype.itemsize
+    warps = max(min(pass_bytes // (32 * 16), 4), min(pass_bytes // (32 * 32), MAX_WARPS), 1)
+    return Tile(warps, 16, PASSES, stages=3 if layout.is_backward() else 1)
 
 
-def heads_a_turn(heads: int, most_turns: int) -> int:
+def heads_a_pass(heads: int, most_passes: int) -> int:
     """For a norm across heads. It decides the order of the additions."""
-    return next_power_of_2(max(-(-heads // most_turns), min(heads, 8), 1))
+    return next_power_of_2(max(-(-heads // most_passes), min(heads, 8), 1))
 
 
 def _is_head_major(layout: Layout) -> bool:
