@@ -40,11 +40,13 @@ def test_random_norm_backward_calls(device, seed):
 
 
 @pytest.mark.gpu
+@pytest.mark.filterwarnings("error::ropekit.SlowPathWarning")
 @pytest.mark.parametrize("batch", range(80))
 def test_thousands_of_random_calls_on_the_gpu(batch):
     for seed in range(25 * batch, 25 * (batch + 1)):
         try:
-            check_call(random_call(random.Random(seed), torch.device("cuda"), backward=seed % 8 == 0))
+            with ropekit.use_backend("triton"):  # A kernel that cannot be built then raises.
+                check_call(random_call(random.Random(seed), torch.device("cuda"), backward=seed % 8 == 0))
         except Exception as error:
             raise AssertionError(f"seed {seed}: {error}") from error
 

@@ -38,6 +38,7 @@ class Options(NamedTuple):
     shift: bool = False  # k is overwritten where it lies, which with slots is in k_cache. It may be FP8, unscaled.
     v_eps: float | None = None  # None: no norm of v. It is a plain RMSNorm, whatever the options of q's and k's say.
     v_weight_offset: float = 0.0
+    packed: bool = False  # The matrices are one, so the projection kernel gets few tokens, and needs fewer tiles.
 
     def has_norm(self) -> bool:
         """Of q and k."""

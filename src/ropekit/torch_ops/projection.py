@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from typing import Any
 
 import torch
@@ -10,14 +9,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
+from ..backends.waves import MIN_CORES, hopper_cores, most_tokens
 from ..call import private
 from ..call.description import Call, Describe
 from ..call.operands import PARTS
 from ..plans import choice
 from .router import run
 
-MAX_TOKENS_IF_PACKED = 32  # and half as many for heads wider than 128
-MIN_CORES = 110  # The tiles are cut for a whole H100 or H200.
 MAX_HEAD_DIM = 256
 
 _declined: set[tuple[Any, ...]] = set()
@@ -67,13 +65,11 @@ def kernel_wins(
     packed: bool = False,
 ) -> bool:
     """Whether one launch beats the rotation kernel after three matmuls, or after one if the weights are `packed`."""
-    if packed and x.numel() > MAX_TOKENS_IF_PACKED // (1 + (head_dim > 128)) * x.shape[-1]:
-        return False
     dtype = x.dtype
     if dtype not in (torch.bfloat16, torch.float16) or head_dim > MAX_HEAD_DIM or _is_exporting():
         return False
     cores = _cores(x.get_device()) if x.is_cuda else MIN_CORES * _triton_is_picked()
-    most = most_tokens(cores, sum([weight.shape[0] for weight in weights]) // head_dim, head_dim)
+    most = most_tokens(cores, sum([weight.shape[0] for weight in weights]) // head_dim, head_dim, packed)
     if not 0 < x.numel() <= most * x.shape[-1] or x.stride(-1) != 1 or torch.jit.is_tracing():
         return False
     if torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) != dtype:
@@ -87,11 +83,6 @@ def kernel_wins(
     return not any([isinstance(tensor, Tensor) and tensor.requires_grad for tensor in learning])
 
 
-def most_tokens(cores: int, heads: int, head_dim: int) -> int:
-    """As many as one wave of blocks takes, each with one head. Past that, cuBLAS is faster."""
-    return cores // max(heads, 1) * (128 if head_dim <= 128 else 64)
-
-
 @private.assume_constant_result
 def _is_exporting() -> bool:
     """Up to torch 2.11, torch.compile would trace this call as True."""
@@ -100,14 +91,7 @@ def _is_exporting() -> bool:
 
 @private.assume_constant_result
 def _cores(device: int) -> int:
-    return _hopper_cores(device)
-
-
-@functools.cache
-def _hopper_cores(device: int) -> int:
-    card = torch.cuda.get_device_properties(device)
-    fits = not torch.version.hip and card.major == 9 and card.multi_processor_count >= MIN_CORES
-    return card.multi_processor_count if fits else 0
+    return hopper_cores(device)
 
 
 @private.assume_constant_result
@@ -124,10 +108,12 @@ def _in_place(describe: Describe, settings: tuple[Any, ...], x: Tensor, *tensors
     return projecting(call._replace(options=call.options._replace(inplace=True), v=v, v_out=v), x, weights, biases)
 
 
-def projecting(call: Call, x: Tensor, weights: tuple[Tensor, ...], biases: tuple[Any, ...]) -> Call:
+def projecting(
+    call: Call, x: Tensor, weights: tuple[Tensor, ...], biases: tuple[Any, ...], packed: bool = False
+) -> Call:
     """The same call on the projections of x. Its q, k and v then only give their shapes."""
     operands: dict[str, Any] = {"hidden": x.unsqueeze(-2)}
     for side, weight, bias in zip(call.sides(), weights, biases):  # noqa: B905
         operands[PARTS[side.name]["matrix"]] = weight.unflatten(0, (side.heads, side.dim))
         operands[PARTS[side.name]["matrix_bias"]] = None if bias is None else bias.unflatten(0, (side.heads, side.dim))
-    return call._replace(**operands)
+    return call._replace(options=call.options._replace(packed=packed), **operands)

@@ -10,12 +10,13 @@ from triton import next_power_of_2
 
 from ...call.layout import Growing, Layout, unit_of
 from ...call.operands import FP8
+from ..waves import MIN_CORES, hopper_cores, most_tokens
 
 MB = 1e6
 CACHE_LINE = 128
 MAX_WARPS = 16
 PASSES = 5
-CORES, CORES_FOR_BANDWIDTH, MAX_CLUSTER = 132, 56, 8  # of an H100 or H200
+CORES_FOR_BANDWIDTH, MAX_CLUSTER = 56, 8  # of an H100 or H200
 
 
 class Matmul(NamedTuple):
@@ -35,10 +36,19 @@ class Tile(NamedTuple):
     matmul: Matmul | None = None
 
 
-def tiles_for(layout: Layout) -> list[tuple[float, Tile]]:
-    """The tiles for a layout at any length, each with the most tokens that it is meant for."""
-    if "hidden" in layout.views:
-        return _for_projection(layout)
+Tiles = list[tuple[float, Tile]]  # each with the most tokens that it is meant for
+
+
+def tiles_for(layout: Layout) -> Tiles:
+    """For a layout at any length. One that no length would use is left out, since all are compiled."""
+    used: Tiles = []
+    for most, tile in _for_projection(layout) if "hidden" in layout.views else _for_rotation(layout):
+        if most >= 1 and (not used or most > used[-1][0]):
+            used.append((most, tile))
+    return [*used[:-1], (math.inf, used[-1][1])]
+
+
+def _for_rotation(layout: Layout) -> Tiles:
     if layout.options.across_heads:
         return [(math.inf, _across_heads(layout))]
     if layout.is_backward():
@@ -78,7 +88,7 @@ def tiles_for(layout: Layout) -> list[tuple[float, Tile]]:
         # Memory is walked in its own order, as long as L2 keeps the table from one head to the next.
         most = math.inf if cos is None else 10 * MB / (2 * cos.shape[1] * cos.dtype.itemsize)
         tiles.append((most, large._replace(by_head=True)))
-    return tiles if tiles[-1][0] == math.inf else [*tiles, (math.inf, large)]
+    return [*tiles, (math.inf, large)]
 
 
 def fewest_dependent_tokens(layout: Layout) -> float:
@@ -96,20 +106,21 @@ def _tokens_a_mb(layout: Layout) -> float:
     return MB / max(values * next(iter(layout.sides.values())).dtype.itemsize, 1)
 
 
-def _for_projection(layout: Layout) -> list[tuple[float, Tile]]:
+def _for_projection(layout: Layout) -> Tiles:
     """A block fills most of a core's shared memory, so the aim is one wave of blocks, as large as will fit."""
     heads = sum(view.shape[-2] for view in layout.sides.values())
     width = max(_padded_spans(layout, side) for side in layout.sides)
     block_k = min(128 * 128 // next_power_of_2(width), 128)
     split_k = min(next_power_of_2(-(-CORES_FOR_BANDWIDTH // heads)), MAX_CLUSTER)
+    cores = (layout.device.type == "cuda" and hopper_cores(layout.device.index)) or MIN_CORES
+    most = most_tokens(cores, heads, layout.sides["q"].shape[-1], layout.options.packed)
 
     def tile(warps: int, stages: int, tokens: int, split_k: int = 1) -> Tile:
         return Tile(warps, 16, by_head=True, stages=stages, matmul=Matmul(tokens, block_k, split_k))
 
-    few: list[tuple[float, Tile]] = [(tokens, tile(4, 4, tokens, split_k)) for tokens in (16, 32)]
-    if width > 128:
-        return [*few, (math.inf, tile(8, 4, 64))]
-    return [*few, (64 * max(CORES // heads, 1), tile(4, 4, 64)), (math.inf, tile(8, 3, 128))]
+    few: Tiles = [(tokens, tile(4, 4, tokens, split_k)) for tokens in (16, 32)]
+    many = [(most, tile(8, 4, 64))] if width > 128 else [(most // 2, tile(4, 4, 64)), (most, tile(8, 3, 128))]
+    return [(min(tokens, max(most, 1)), own) for tokens, own in (*few, *many)]
 
 
 def _padded_spans(layout: Layout, side: str) -> int:

@@ -76,4 +76,4 @@ def describe(form: Form, *tensors: Any) -> Call:
         return call
     widths = [side.heads * side.dim for side in call.sides()]
     biases = (None,) * 3 if given.matrix_bias is None else given.matrix_bias.split(widths)
-    return projecting(call, given.hidden.flatten(0, -2), given.matrix.split(widths), biases)
+    return projecting(call, given.hidden.flatten(0, -2), given.matrix.split(widths), biases, packed=True)
