@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
 
 from .backends import reference
 from .call import private, validate
@@ -100,7 +101,7 @@ class Rope(nn.Module):
         scaling = self._arguments["scaling"]
         if scaling is None or not scaling._needs_length:
             return self
-        if torch.compiler.is_dynamo_compiling():
+        if is_dynamo_compiling():
             private.graph_break("Rope.for_length computes new frequencies: call it outside compiled code")
             return torch.compiler.disable(self._at_length)(seq_len)
         return self._at_length(seq_len)
@@ -110,6 +111,16 @@ class Rope(nn.Module):
         rope._arguments = self._arguments
         rope._resolve(seq_len, stored=True)
         return rope
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        """`nn.Module`'s own, and passing keywords on, would take a third of a plain call's time."""
+        if is_dynamo_compiling() or private.needs_module_call(self):
+            return super().__call__(*args, **kwargs)
+        if len(args) != 3 or len(kwargs) > ("inplace" in kwargs) or type(self).forward is not _FORWARD:
+            return self.forward(*args, **kwargs)
+        inplace = kwargs.get("inplace", False)
+        new = run(_describe, (self._geometry or self._no_length(), -2, False, inplace, "single"), args)
+        return args[:2] if inplace else new
 
     def forward(
         self,
@@ -283,6 +294,9 @@ class Rope(nn.Module):
         raise ValueError(
             f"{type(self._scaling).__name__} scaling depends on the sequence length: use rope.for_length(seq_len)"
         )
+
+
+_FORWARD = Rope.forward
 
 
 def _describe(

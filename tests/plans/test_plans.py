@@ -16,6 +16,7 @@ from ropekit.plans import cache
 @pytest.fixture(autouse=True)
 def plans(monkeypatch):
     monkeypatch.setattr(cache, "_plans", {})
+    monkeypatch.setattr(cache, "_bound", [])
     return lambda: sum(map(len, cache._plans.values()))
 
 
@@ -180,3 +181,29 @@ def test_a_nested_tensor_is_refused_even_with_a_plan(which):
     tensors[which] = torch.nested.nested_tensor([tensors[which][0], tensors[which][1, :2]])
     with pytest.raises(TypeError, match="nested"):
         rotate(*tensors)
+
+
+def test_a_full_launch_cache_drops_one_launch_at_a_time(monkeypatch):
+    pytest.importorskip("numba")
+    monkeypatch.setattr(cache, "MAX_LAUNCHES", 8)
+    q, positions = torch.ones(40, 1, 4), torch.arange(40)
+    for count, tokens in enumerate(range(2, 40), 1):
+        Rope(4)(q[:tokens], None, positions[:tokens], inplace=True)
+        assert sum(len(plan.launches) for plans in cache._plans.values() for plan in plans) == min(count, 8)
+
+
+def test_a_rope_is_called_as_any_module_is():
+    class Doubled(Rope):
+        def forward(self, *arguments):
+            return super().forward(*arguments)[0] * 2
+
+    rope, given, seen = Rope(4), (torch.randn(3, 1, 4), None, torch.arange(3)), []
+    expected = rope(*given)[0]
+    assert_same(Doubled(4)(*given), expected * 2)
+    for register in (rope.register_forward_hook, torch.nn.modules.module.register_module_forward_hook):
+        with register(lambda module, arguments, result: seen.append(len(arguments)) or result[0] + 1):
+            assert_same(rope(*given), expected + 1)
+    assert seen == [3, 3]
+    rope.compile(backend=lambda graph, _: seen.append("compiled") or graph)
+    assert_same(rope(*given)[0], expected)
+    assert seen[2:] == ["compiled"]

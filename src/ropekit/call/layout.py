@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -20,8 +20,8 @@ class Growing:
     sizes: tuple[int, ...]  # by their number
 
     def __repr__(self) -> str:
-        """As a Python expression in the variable sizes, `n`."""
-        return " * ".join([str(self.unit)] * (self.unit != 1) + [f"n[{size}]" for size in self.sizes])
+        """As a Python expression in the variable sizes, `n0`, `n1` and so on."""
+        return " * ".join([str(self.unit)] * (self.unit != 1) + [f"n{size}" for size in self.sizes])
 
 
 def unit_of(number: int | Growing) -> int:
@@ -77,7 +77,7 @@ class Layout(NamedTuple):
 # Runs the call. Where it finds an index out of range, it writes nothing and raises IndexError.
 Launch = Callable[[], None]
 # Takes the stream, and the numbers of a launch: its tokens (never 0), each view's address, and each growing value.
-Binder = Callable[[int, Sequence[int]], Launch]
+Binder = Callable[[int, tuple[int, ...]], Launch]
 
 
 def no_launch() -> None:

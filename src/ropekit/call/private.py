@@ -44,9 +44,12 @@ _is_zero = _find(torch, "Tensor._is_zerotensor")
 _dispatch_mode = _find(torch, "_C._get_dispatch_mode")
 _FAKE = _find(torch, "_C._TorchDispatchModeKey.FAKE")
 _dispatch_mode_at = _find(torch, "_C._get_dispatch_stack_at")
+assert_async = _find(torch, "_assert_async")
 _is_view = _find(torch, "Tensor._is_view")
 _kind_of_view = _find(torch, "_C._autograd._get_creation_meta")
 _ONE_OF_SEVERAL = _find(torch, "_C._autograd.CreationMeta.MULTI_OUTPUT_NODE")
+
+_Module, _MODULE_CALL = torch.nn.Module, _find(torch, "nn.Module._wrapped_call_impl")
 
 # Their public forms cost a tenth of a call or more.
 _has_cuda = torch.backends.cuda.is_built()
@@ -117,6 +120,11 @@ def is_intercepted(module: torch.nn.Module) -> bool:
         or every_module._global_backward_hooks
         or every_module._global_backward_pre_hooks
     )
+
+
+def needs_module_call(module: torch.nn.Module) -> bool:
+    """Whether `nn.Module.__call__` has more to do than to call forward. torch.fx and torch.export replace it."""
+    return is_intercepted(module) or _Module.__call__ is not _MODULE_CALL or "_compiled_call_impl" in module.__dict__
 
 
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:

@@ -35,6 +35,8 @@ def for_token_axes(call: Call, operand: str, name: str) -> str:
             ways.append(f"for {lead} as [seq, batch, ...], pass {form}; start positions need a range added")
     if is_table and not ways:
         ways += _for_table_length(shape, tokens)
+    if call.options.shift and len(shape) == 1 and len(tokens) == 2 and shape[0] == tokens[0]:
+        ways = ["for one distance for each sequence, pass delta[:, None]"]
     return _listed(ways or [f"pass it with token axes {list(tokens)}"])
 
 
@@ -62,6 +64,12 @@ def for_other_side(call: Call, x: Tensor) -> str:
     differing = [dim for dim in range(x.dim() - 1) if x.dim() == lead.dim() and x.shape[dim] != lead.shape[dim]]
     ways = [f"if the heads are on axis {dim}, pass that as head_axis" for dim in differing if len(differing) == 1]
     return _listed([*ways, "if q and k differ in length, rotate each in its own call, with None for the other"])
+
+
+def for_cache(name: str, cache: Tensor, side: Side) -> str:
+    if cache.dim() != 4 or cache.shape[1] != side.heads:
+        return ""
+    return f". For [batch, heads, seq, dim], pass the view {name}.transpose(1, 2): a slot is then b * seq + position"
 
 
 def for_no_positions(call: Call) -> str:

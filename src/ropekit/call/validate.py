@@ -1,4 +1,4 @@
-"""Checks of a call's shapes, dtypes and devices, and on request of its indices."""
+"""Checks of a call's shapes, dtypes and devices."""
 
 from __future__ import annotations
 
@@ -58,19 +58,6 @@ def validate(call: Call) -> None:
         _check_parts(call, side)
     if call.slots is not None and not call.reads_cache():
         _check_store(call)
-
-
-def check_indices(call: Call) -> None:
-    """Raise IndexError for a position outside the table or a slot past the cache. Waits for the device."""
-    if call.cos is not None and call.positions is not None and call.positions.numel():
-        rows = call.positions if call.offsets is None else call.positions.long() + call.offsets
-        for row in map(int, rows.aminmax()) if rows.numel() else ():
-            if not 0 <= row < len(call.cos):
-                raise IndexError(f"positions holds {row}, but cos and sin have {len(call.cos)} rows")
-    if call.slots is not None and call.slots.numel():
-        slot, capacity = int(call.slots.max()), call.k_cache.shape[:-2].numel()
-        if slot >= capacity:
-            raise IndexError(f"slots holds {slot}, but the cache has {capacity} slots")
 
 
 def shown(value: Any) -> str:
@@ -236,7 +223,7 @@ def _check_angles(call: Call, sides: list[Side]) -> None:
                 f"{shape_hints.for_position_axes(call, name)}"
             )
         check_position_axes(call.positions, options.axes, name)
-    _check_follows(call, "positions", name)
+    _check_follows(call, "positions", name, match_last=not options.shift)
     if call.offsets is not None:
         check_dtype("offsets", call.offsets, INDICES)
         _check_follows(call, "offsets", "offsets", match_last=False)
@@ -319,8 +306,8 @@ def _check_parts(call: Call, side: Side) -> None:
             _check_shape(name, tensor, [*tensor.shape[:1], heads, dim])
         elif tensor.dim() not in (3, 4) or tuple(tensor.shape[-2:]) != (heads, dim):
             raise ValueError(
-                f"{name} has shape {list(tensor.shape)}, "
-                f"expected [slots, {heads}, {dim}] or [pages, page_size, {heads}, {dim}]"
+                f"{name} has shape {list(tensor.shape)}, expected [slots, {heads}, {dim}] or "
+                f"[pages, page_size, {heads}, {dim}]{shape_hints.for_cache(name, tensor, side)}"
             )
         if part not in ("out", "cache"):
             check_dtype(name, tensor, [side.dtype] if kind is Kind.MATRIX else FLOATS)

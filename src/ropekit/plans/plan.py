@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
-import functools
+import itertools
 import math
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,9 +13,10 @@ from torch import Tensor
 from ..backends import Broken, warn_slow
 from ..call.description import Call, Describe
 from ..call.layout import Growing, Launch, Layout, View, layout_of, no_launch
-from ..call.operands import OPERANDS, PARTS
+from ..call.operands import OPERANDS, PARTS, Kind
+from ..call.values import is_half_wide
 from . import choice, overlap
-from .generated import Guards, Site, first_places, function, matcher
+from .generated import Site, first_places, function, runner
 from .growth import Family, family_of, value_of
 from .overlap import Footprint
 
@@ -27,7 +27,7 @@ class Region(NamedTuple):
     label: str
     written: bool
     footprint: Footprint  # whose numbers may be Growing
-    twin: int  # the region that it may coincide with, or -1
+    twin: str | None  # the operand that it may coincide with
 
     def at(self, sizes: Sequence[int]) -> Footprint:
         axes = [(value_of(stride, sizes), value_of(size, sizes)) for stride, size in self.footprint.axes]
@@ -35,20 +35,16 @@ class Region(NamedTuple):
 
 
 class Plan:
-    """Serves every call that `match` accepts. It holds no tensor of the caller's."""
+    """Serves every call that `run` accepts. It holds no tensor of the caller's."""
 
-    def __init__(self, describe: Describe, settings: Any, tensors: Sequence[Any], call: Call) -> None:
-        """`call` is what `describe` gave for these tensors, and is valid."""
-        places = first_places(tensors)
+    def __init__(
+        self, describe: Describe, settings: Any, tensors: Sequence[Any], call: Call, finish: Callable[..., None]
+    ) -> None:
+        """`call` is what `describe` gave for these tensors, and is valid. `finish` ends what is not a plain launch."""
+        places, missing = first_places(tensors), call.missing_outputs()
         given = [tensors[index] for index in places.values()]
-        self.tracks_grad = any(tensor.requires_grad for tensor in given)
-
-        # Which of the tensors each new output is like. Only real outputs show the strides that PyTorch gives them.
-        missing, dtype = call.missing_outputs(), call.options.out_dtype
-        self.new_q, self.new_k = (places[id(getattr(call, side))] if side in missing else None for side in "qk")
-        self.allocates = bool(missing)
-        self.empty_like = torch.empty_like if dtype is None else functools.partial(torch.empty_like, dtype=dtype)
-        new = [self.empty_like(getattr(call, side)) for side in missing]
+        # Only real outputs show the strides that PyTorch gives them.
+        new = [torch.empty_like(getattr(call, side), dtype=call.options.out_dtype) for side in missing]
 
         def on_stand_ins(stand_ins: list[Tensor]) -> Call:
             by_id = dict(zip(places, stand_ins, strict=False))
@@ -56,19 +52,16 @@ class Plan:
             return describe(*settings, *[by_id.get(id(t)) for t in tensors])._replace(**outputs).with_outputs()
 
         family = family_of(on_stand_ins, given + new)
-        theirs = {name: source for name, source in family.sources.items() if source < len(given)}
-        written = sorted({list(places.values())[source] for name, source in theirs.items() if OPERANDS[name].written})
-        self.written = _picker(written) if written else None
+        theirs = {name: [*places.values()][source] for name, source in family.sources.items() if source < len(given)}
+        written = sorted({place for name, place in theirs.items() if OPERANDS[name].written})
         watched = [name for name in overlap.watched(family.call) if name in theirs] if written else []
-        self._regions = [_region(family, name, watched) for name in watched]
-        self._might_overlap_itself = [r for r in self._regions if r.written and not _stays_nested(r.footprint)]
 
         layout = _layout(family, call.device())
-        self.guards: Guards = {}
+        self.describe, self.doubts_tables, self.screen = describe, is_half_wide(call), _screen(call, theirs)
         self.launches: dict[Site, Launch] = {}
-        self.match = matcher(settings, tensors, family.shapes, layout.device, self.guards)
-        site = ["stream", "n", *[f"p{index}" for index in range(len(family.shapes))]]
-        self._measure = function(site, _numbers(family, layout, dict(zip(watched, self._regions, strict=True))))
+        scope = {"plan": self, "launches": self.launches, "screen": self.screen, "describe": describe, "finish": finish}
+        self.run = runner(settings, tensors, family.shapes, call, written, **scope)
+        self._measure = _measurer(family, layout, {name: _region(family, name, watched) for name in watched})
         self._is_empty = not any(math.prod(view.shape[-2:]) for view in layout.sides.values())
         self._binder = None
         if any(tensor.is_neg() or tensor.is_conj() for tensor in given):
@@ -78,11 +71,9 @@ class Plan:
 
     def bind(self, site: Site) -> Launch | None:
         """Check what depends on pointers and sizes, and return the launch; None stands for the reference."""
-        numbers, spans = self._measure(*site)
-        if numbers[0] == 0 or self._is_empty:
+        numbers = self._measure(*site)
+        if numbers is None or self._is_empty:
             return no_launch
-        if spans:
-            self._check_overlap(spans, site[1])
         try:
             return self._binder and self._binder(site[0], numbers)
         except Broken as reason:
@@ -90,27 +81,27 @@ class Plan:
             self._binder = None
             return None
 
-    def _check_overlap(self, spans: list[tuple[int, ...]], sizes: Sequence[int]) -> None:
-        for region in self._might_overlap_itself:
-            if overlap.overlaps_itself(region.at(sizes)):
-                raise overlap.self_clash(region.label)
-        spans.sort()
-        for place, (start, index, end, period, run) in enumerate(spans, 1):
-            for later_start, later, _, later_period, later_run in spans[place:]:
-                if later_start >= end:
-                    break
-                distance = later_start - start
-                # Slices of one packed tensor take turns, each within its own part of every period.
-                if period == later_period != 0 and run <= distance % period <= period - later_run:
-                    continue
-                a, b = self._regions[index], self._regions[later]
-                is_in_place = distance == 0 and a.twin == later
-                if (a.written or b.written) and not is_in_place and overlap.overlap(a.at(sizes), b.at(sizes), distance):
-                    raise overlap.clash(a.label, b.label)
 
+def _screen(call: Call, places: dict[str, int]) -> Callable[[tuple[Any, ...]], bool] | None:
+    """On a CPU, a quick look at the caller's tensors: whether a slot may repeat, or a scale be unusable."""
+    scales = {place for name, place in places.items() if OPERANDS[name].kind is Kind.SCALE}
+    slots = places.get("slots")
+    if call.device().type != "cpu" or (slots is None and not scales):
+        return None
 
-def _picker(indices: list[int]) -> Callable[[tuple[Any, ...]], tuple[Any, ...]]:
-    return operator.itemgetter(*indices) if len(indices) > 1 else operator.itemgetter(slice(indices[0], indices[0] + 1))
+    def listed(tensor: Tensor) -> list[Any]:
+        return (tensor if tensor.dim() == 1 else tensor.flatten()).tolist()
+
+    def is_suspect(tensors: tuple[Any, ...]) -> bool:
+        for place in scales:
+            for scale in listed(tensors[place]):
+                if not 1e-37 < scale < 1e38:
+                    return True
+        values = [] if slots is None else listed(tensors[slots])
+        repeats = len(values) - len(set(values))
+        return repeats > 0 and repeats != values.count(-1) - 1
+
+    return is_suspect
 
 
 def _layout(family: Family, device: torch.device) -> Layout:
@@ -133,8 +124,8 @@ def _layout(family: Family, device: torch.device) -> Layout:
 def _region(family: Family, name: str, watched: list[str]) -> Region:
     itemsize, axes = Footprint.of(getattr(family.call, name))
     footprint = Footprint(itemsize, tuple([(family.number(stride), family.number(size)) for stride, size in axes]))
-    twins = [index for index, other in enumerate(watched) if overlap.may_coincide(family.call, name, other)]
-    return Region(overlap.label(family.call, name), OPERANDS[name].written, footprint, twins[0] if twins else -1)
+    twin = next((other for other in watched if overlap.may_coincide(family.call, name, other)), None)
+    return Region(overlap.label(family.call, name), OPERANDS[name].written, footprint, twin)
 
 
 def _stays_nested(footprint: Footprint) -> bool:
@@ -148,21 +139,43 @@ def _stays_nested(footprint: Footprint) -> bool:
     return True
 
 
-def _numbers(family: Family, layout: Layout, regions: dict[str, Region]) -> str:
-    """An expression for a `Binder`'s numbers, and for each region its start, index, end, largest stride, and the
-    extent of what that stride repeats."""
-
-    def address(name: str) -> str:
-        view = getattr(family.call, name)
-        return f"p{family.sources[name]} + {family.number(view.storage_offset() * view.itemsize)}"
+def _measurer(family: Family, layout: Layout, regions: dict[str, Region]) -> Callable[..., tuple[int, ...] | None]:
+    """A function of a `Site` that checks for overlap, and gives a `Binder`'s numbers, or None without tokens."""
 
     def extent(itemsize: int, axes: Sequence[tuple[int, int]]) -> str:
         return " + ".join([f"({itemsize}", *[f"{stride} * ({size} - 1)" for stride, size in axes]]) + ")"
 
-    spans = []
-    for index, (name, region) in enumerate(regions.items()):
-        (itemsize, axes), start = region.footprint, address(name)
-        period = axes[0][0] if axes else 0
-        spans.append(f"({start}, {index}, {start} + {extent(itemsize, axes)}, {period}, {extent(itemsize, axes[1:])})")
-    numbers = [" * ".join(map(str, layout.token_shape)), *map(address, layout.views), *map(str, layout.growing)]
-    return f"({', '.join(numbers)}), [{', '.join(spans)}]"
+    sizes = [f"n{index}" for index in range(len(family.primes))]
+    lines = [f"if not (tokens := {' * '.join(map(str, layout.token_shape))}): return None"]
+    for name in layout.views:
+        offset = family.number((view := getattr(family.call, name)).storage_offset() * view.itemsize)
+        lines.append(f"{name} = p{family.sources[name]}" + f" + {offset}" * bool(offset))
+    for name, region in regions.items():
+        lines.append(f"{name}_end = {name} + {extent(*region.footprint)}")
+        if region.written and not _stays_nested(region.footprint):
+            lines.append(f"check_itself(regions[{name!r}], [{', '.join(sizes)}])")
+    for (a, first), (b, second) in itertools.combinations(regions.items(), 2):
+        (size_a, axes_a), (size_b, axes_b) = first.footprint, second.footprint
+        apart = [f"{a}_end <= {b}", f"{b}_end <= {a}", *[f"{a} == {b}"] * (first.twin == b)]
+        if axes_a and axes_b and (period := axes_a[0][0]) == axes_b[0][0] != 0:
+            # Slices of one packed tensor alternate, each within its own part of every period.
+            runs = extent(size_a, axes_a[1:]), extent(size_b, axes_b[1:])
+            apart.append(f"{runs[0]} <= ({b} - {a}) % ({period}) <= {period} - {runs[1]}")
+        if first.written or second.written:
+            exact = f"check_pair(regions[{a!r}], regions[{b!r}], {b} - {a}, [{', '.join(sizes)}])"
+            lines.append(" or ".join([*apart, exact]))
+    lines.append(f"return {', '.join(['tokens', *layout.views, *map(str, layout.growing)])}")
+    site = ["stream", *sizes, *[f"p{index}" for index in range(len(family.shapes))]]
+    return function(site, lines, regions=regions, check_itself=_check_itself, check_pair=_check_pair)
+
+
+def _check_itself(region: Region, sizes: Sequence[int]) -> None:
+    if overlap.overlaps_itself(region.at(sizes)):
+        raise overlap.self_clash(region.label)
+
+
+def _check_pair(a: Region, b: Region, distance: int, sizes: Sequence[int]) -> None:
+    if distance < 0:
+        a, b, distance = b, a, -distance
+    if overlap.overlap(a.at(sizes), b.at(sizes), distance):
+        raise overlap.clash(a.label, b.label)

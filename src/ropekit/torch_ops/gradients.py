@@ -30,7 +30,7 @@ def save(ctx: Any, call: Call, tensors: dict[str, Tensor], outputs: Outputs) -> 
     for side, out in zip("qk", outputs, strict=True):
         if out is not None and (side not in tensors or learning.isdisjoint((side, None))):
             ctx.mark_non_differentiable(out)
-    ctx.options, ctx.pairs = call.options, call.pairs()
+    ctx.options = call.options._replace(rotary_dim=2 * call.pairs())
     ctx.dtype, ctx.backend = tensors[call.lead()].dtype, choice.chosen.get()
     ctx.sides = [side for side in "qk" if side in tensors]
     if None not in learning and not call.options.has_norm():
@@ -56,10 +56,9 @@ def backward(
     given = {side: grad for side, grad in (("q", q_grad), ("k", k_grad)) if grad is not None and side in ctx.sides}
     if not given:
         return {}
-    options = ctx.options if len(given) == len(ctx.sides) else ctx.options._replace(rotary_dim=2 * ctx.pairs)
     saved = zip(ctx.saved_names, ctx.saved_tensors, strict=True)
     tensors = {name: tensor for name, tensor in saved if OPERANDS[name].side in (None, *given)}
-    call = from_names(options, tuple(tensors), *tensors.values())
+    call = from_names(ctx.options, tuple(tensors), *tensors.values())
     with_grads = call._replace(q_grad=given.get("q"), k_grad=given.get("k"))
 
     token = choice.chosen.set(ctx.backend or choice.chosen.get())  # A GPU's backward runs on another thread.

@@ -16,11 +16,11 @@ def is_memory(call: Call) -> bool:
     """Whether the call's tensors are just memory, and nothing is watching what is done to them."""
     if torch.compiler.is_compiling() or private.mode_is_active() or is_transformed(call):
         return False
-    return all(
-        type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta and not private.is_wrapper(tensor)
-        for tensor in call[1:]
-        if isinstance(tensor, Tensor)
-    )
+    return all(is_plain(tensor) for tensor in call[1:] if isinstance(tensor, Tensor))
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in (Tensor, torch.nn.Parameter) and not tensor.is_meta and not private.is_wrapper(tensor)
 
 
 def is_transformed(call: Call) -> bool:

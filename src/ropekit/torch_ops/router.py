@@ -5,27 +5,29 @@ A backward pass and a shard are calls again. That recursion stays in this file.
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.func import debug_unwrap
 
 from ..backends import reference, warn_slow
 from ..backends.reference.angles import exporting_onnx
-from ..call import private
+from ..call import private, values
 from ..call.description import Call, Describe, Outputs, flattened, from_names
 from ..call.operands import OPERANDS, WRITTEN
-from ..call.validate import check_indices, validate
-from ..plans import cache
+from ..call.validate import validate
+from ..plans import cache, overlap
 from . import gradients, modes, operators
 
 
 def _without_plan(describe: Describe, settings: tuple[Any, ...], tensors: tuple[Any, ...]) -> Outputs:
     call = describe(*settings, *tensors)
     if not is_dynamo_compiling() and modes.is_memory(call) and modes.can_have_plan(call) and not exporting_onnx():
-        return cache.plan_and_run(describe, settings, tensors, run)
+        return cache.plan_and_run(describe, settings, tensors, _differentiable)
     if not is_dynamo_compiling() and torch.jit.is_tracing() and exporting_onnx():
         written = [getattr(call, name) for name in (*WRITTEN, *["q", "k"] * call.options.inplace)]
         if not {id(tensor) for tensor in written} <= {id(tensor) for tensor in (*tensors, None)}:
@@ -92,12 +94,7 @@ def _composite(call: Call) -> Outputs:
             return cache.run_unplanned(call)
         else:
             cache.warn_unplanned(call.device())
-        if (
-            call.device().type == "cpu"
-            and not private.functorch_is_active()
-            and (call.writes() or modes.is_memory(call))
-        ):
-            check_indices(call)
+        _check_transformed(call)
     if not call.writes():
         q, k = reference.forward(call)
         return (
@@ -108,6 +105,21 @@ def _composite(call: Call) -> Outputs:
     complete = call.with_outputs()
     reference.run(complete)
     return call.new_outputs(complete)
+
+
+def _check_transformed(call: Call) -> None:
+    """What a plan would check, on the tensors inside the transforms' wrappers."""
+    inside: dict[str, Any] = {name: debug_unwrap(tensor) for name, tensor in call.tensors().items()}
+    if private.is_faking() or not all([modes.is_plain(tensor) for tensor in inside.values()]):
+        return
+    with warnings.catch_warnings(), torch.no_grad():
+        warnings.simplefilter("ignore", torch.jit.TracerWarning)  # The checks are no part of a trace.
+        cache.check_tables_unplanned(call)
+        if call.writes():
+            memory = call._replace(**inside)
+            overlap.check_storages(memory.with_outputs() if call.options.inplace else memory)
+        if values.are_checked(call.device().type == "cpu") and values.can_wait(call):
+            values.check_values(call)
 
 
 def _laid_out_like(result: Tensor | None, x: Tensor) -> Tensor | None:

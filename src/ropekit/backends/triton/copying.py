@@ -36,6 +36,6 @@ def copier(words: int, warps: int, dependent: bool, device: torch.device) -> Cal
 
     def copy(source: torch.Tensor, end: torch.Tensor) -> None:
         size, stream = source.nbytes // 4, torch.cuda.current_stream(device).cuda_stream
-        kernel.bind(-(-size // words), stream, (source.data_ptr(), end.data_ptr(), size), dependent)()
+        kernel(-(-size // words), stream, (source.data_ptr(), end.data_ptr(), size), dependent)()
 
     return copy

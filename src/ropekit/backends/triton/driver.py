@@ -10,8 +10,9 @@ import ctypes
 import functools
 import re
 import struct
-from collections.abc import Iterator, Sequence
-from ctypes import byref, c_void_p
+from collections.abc import Callable, Iterator, Sequence
+from ctypes import addressof, byref, c_void_p
+from types import MethodType
 from typing import Any
 
 import torch
@@ -23,12 +24,13 @@ from ...call.private import current_cuda_device
 SCRATCH_POINTERS = 2  # Triton appends these to every kernel's parameters.
 _METADATA = ("global_scratch_size", "profile_scratch_size", "num_ctas", "num_warps", "shared", "launch_pdl", "name")
 
-# One buffer holds a launch: CUlaunchConfig, two CUlaunchAttributes, the `extra` list, the parameters' size, them.
-_HEADER = "<7I4xQQI4x" + "I4x3I52x" + "I4xi60x" + "5Q" + "Q"
-_CLUSTER, _DEPENDENT, _EXTRA, _SIZE, _PARAMETERS = 56, 128, 200, 240, 248
+# One buffer holds a launch: CUlaunchConfig, the `extra` list, and the parameters.
+_LAUNCH, _EXTRA, _PARAMETERS = "7I4xQQI4x" + "4Q8x", 56, 96
+# Another holds what a kernel's launches share: the parameters' size, and two CUlaunchAttributes.
+_SHARED, _CLUSTER, _DEPENDENT = "Q" + "I4x3I52x" + "I4xi60x", 8, 80
 _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
 _MAX_DYNAMIC_SHARED_SIZE_BYTES = 8
-_BUFFER_POINTER, _BUFFER_SIZE, _END = 1, 2, 0
+_BUFFER_POINTER, _BUFFER_SIZE = 1, 2
 
 
 def _call(name: str, *arguments: Any) -> None:
@@ -58,7 +60,7 @@ def _on_device(index: int) -> Iterator[None]:
 
 @functools.cache
 def unsupported(compiled: Any, parameters: int) -> str | None:
-    """Why a kernel does not have the plain form that `DriverKernel` assumes, or None if it has."""
+    """Why a kernel does not have the plain form that `load` assumes, or None if it has."""
     metadata = compiled.metadata
     if metadata.target.backend != "cuda":
         return "it is not an NVIDIA kernel"
@@ -74,48 +76,38 @@ def unsupported(compiled: Any, parameters: int) -> str | None:
 
 
 @functools.cache
-def load(compiled: Any, parameters: int, cluster: int, index: int) -> DriverKernel:
-    return DriverKernel(compiled, parameters, cluster, index)
+def load(compiled: Any, parameters: int, cluster: int, index: int) -> Callable[..., Launch]:
+    """Load a kernel on one device, for the life of the process. The result packs a launch of it."""
+    module, function, metadata = c_void_p(), c_void_p(), compiled.metadata
+    with _on_device(index):
+        _call("cuModuleLoadData", byref(module), compiled.asm["cubin"])
+        _call("cuModuleGetFunction", byref(function), module, metadata.name.encode())
+        _call("cuFuncSetAttribute", function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, metadata.shared)
+    handle = c_void_p.from_param(function.value)  # ctypes would convert it on each call.
+    launch_kernel, several_devices = gpu_driver().cuLaunchKernelEx, torch.cuda.device_count() > 1
 
+    packer = struct.Struct(f"{_LAUNCH}{parameters}q{8 * SCRATCH_POINTERS}x")
+    pack_into, new_buffer = packer.pack_into, ctypes.c_char * packer.size
+    attributes = (_CLUSTER_DIMENSION, cluster, 1, 1, _PROGRAMMATIC_STREAM_SERIALIZATION, 1)
+    common = ctypes.create_string_buffer(struct.pack(_SHARED, packer.size - _PARAMETERS, *attributes))
+    first_attribute = addressof(common) + (_CLUSTER if cluster > 1 else _DEPENDENT)
+    threads, shared, waits = 32 * metadata.num_warps, metadata.shared, bool(metadata.launch_pdl)
 
-class DriverKernel:
-    """A kernel loaded on one device, for the life of the process."""
+    def launch(arguments: tuple[Any, ...]) -> None:
+        # The direct attempt also fails, harmlessly, on a thread that has no CUDA context yet.
+        if (several_devices and current_cuda_device() != index) or launch_kernel(*arguments):
+            with _on_device(index):
+                _call("cuLaunchKernelEx", *arguments)
 
-    def __init__(self, compiled: Any, parameters: int, cluster: int, index: int) -> None:
-        module, self.function = c_void_p(), c_void_p()
-        with _on_device(index):
-            _call("cuModuleLoadData", byref(module), compiled.asm["cubin"])
-            _call("cuModuleGetFunction", byref(self.function), module, compiled.metadata.name.encode())
-            _call("cuFuncSetAttribute", self.function, _MAX_DYNAMIC_SHARED_SIZE_BYTES, compiled.metadata.shared)
-        self.handle = c_void_p.from_param(self.function.value)  # ctypes would convert it on each call.
-        self.index = index
-        self.several_devices = torch.cuda.device_count() > 1
-        self.threads, self.shared = 32 * compiled.metadata.num_warps, compiled.metadata.shared
-        self.cluster, self.first_attribute = cluster, _CLUSTER if cluster > 1 else _DEPENDENT
-        self.waits = bool(compiled.metadata.launch_pdl)  # whether its code waits for the previous kernel
-        packer = struct.Struct(f"{_HEADER}{parameters}q{8 * SCRATCH_POINTERS}x")
-        self.pack_into, self.size = packer.pack_into, packer.size - _PARAMETERS
-        self.buffer_type = ctypes.c_uint64 * (packer.size // 8)
-
-    def bind(self, blocks: int, stream: int, values: Sequence[int], dependent: bool) -> Launch:
+    def bind(blocks: int, stream: int, values: Sequence[int], dependent: bool) -> Launch:
         """The buffer is never written again, so threads can share the launch."""
-        buffer = self.buffer_type()
-        base, attributes = ctypes.addressof(buffer), (self.cluster > 1) + (dependent and self.waits)
-        self.pack_into(
+        buffer = new_buffer()
+        pack_into(
             buffer, 0,
-            blocks, 1, 1, self.threads, 1, 1, self.shared, stream, base + self.first_attribute, attributes,
-            _CLUSTER_DIMENSION, self.cluster, 1, 1,
-            _PROGRAMMATIC_STREAM_SERIALIZATION, 1,
-            _BUFFER_POINTER, base + _PARAMETERS, _BUFFER_SIZE, base + _SIZE, _END,
-            self.size, *values,
+            blocks, 1, 1, threads, 1, 1, shared, stream, first_attribute, (cluster > 1) + (dependent and waits),
+            _BUFFER_POINTER, addressof(buffer) + _PARAMETERS, _BUFFER_SIZE, addressof(common),
+            *values,
         )  # fmt: skip
-        arguments = (byref(buffer), self.handle, None, byref(buffer, _EXTRA))
-        launch_kernel, index, several_devices = gpu_driver().cuLaunchKernelEx, self.index, self.several_devices
+        return MethodType(launch, (byref(buffer), handle, None, byref(buffer, _EXTRA)))  # the quickest partial
 
-        def launch() -> None:
-            # The direct attempt also fails, harmlessly, on a thread that has no CUDA context yet.
-            if (several_devices and current_cuda_device() != index) or launch_kernel(*arguments):
-                with _on_device(index):
-                    _call("cuLaunchKernelEx", *arguments)
-
-        return launch
+    return bind

@@ -46,16 +46,16 @@ class Launcher:
         self.layout = layout
         self.constants = {name: constant(*typed, layout.device) for name, typed in host_constants(layout).items()}
         self._dependent_from = tiles.fewest_dependent_tokens(layout)
-        self._addresses = slice(1, 1 + len(layout.views))
+        misalignments = [f"n[{1 + view}] % {VECTOR_BYTES}" for view in range(len(layout.views))]
+        self._key = eval(f"lambda n: (n[0] < {2**31}, {', '.join(misalignments)})", {})  # A loop takes thrice as long.
         self._kernels: dict[tuple[int, ...], list[tuple[float, TileKernel]]] = {}
 
-    def __call__(self, stream: int, numbers: Sequence[int]) -> Launch:
-        tokens = numbers[0]
-        key = (tokens < 2**31, *[address % VECTOR_BYTES for address in numbers[self._addresses]])
+    def __call__(self, stream: int, numbers: tuple[int, ...]) -> Launch:
+        tokens, key = numbers[0], self._key(numbers)
         for limit, kernel in self._kernels.get(key) or self._compile(key):  # noqa: B007
             if tokens <= limit:
                 break
-        numbers = (*numbers, *kernel.fixed)
+        numbers += kernel.fixed
         blocks = (numbers[kernel.chunks] or -(-tokens // kernel.group)) * kernel.blocks
         if blocks > kernel.most_blocks:
             raise ValueError(f"{tokens} tokens need {blocks} blocks, more than one launch can have; split the call")
@@ -91,9 +91,7 @@ class TileKernel:
         per_call: list[int | Growing | str] = ["tokens", *layout.views, *layout.growing]
         values = [parameter.value for parameter in program.parameters()]
         fixed = [value for value in dict.fromkeys([*values, program.chunks]) if value not in per_call]
-        self.fixed: list[Any] = [
-            launcher.constants[value].data_ptr() if isinstance(value, str) else value for value in fixed
-        ]
+        self.fixed = tuple([launcher.constants[n].data_ptr() if isinstance(n, str) else n for n in fixed])
         self.arrange = operator.itemgetter(*map([*per_call, *fixed].index, values))
         self.chunks = [*per_call, *fixed].index(program.chunks)  # where it is among the numbers
         self.start: Starter
@@ -103,7 +101,7 @@ class TileKernel:
         compiled = compile_program(program, target, device)
         reason = driver.unsupported(compiled, len(values))
         if reason is None:
-            self.start = driver.load(compiled, len(values), program.cluster, device.index).bind
+            self.start = driver.load(compiled, len(values), program.cluster, device.index)
             return
         if program.cluster > 1:
             raise RuntimeError(f"Triton's own launcher cannot launch its clusters, and {reason}")
