@@ -102,7 +102,7 @@ def test_in_place_calls_train_on_a_leaf_and_on_slices_of_a_projection():
 
 CUTS = {
     "split": lambda y: y.unflatten(-1, (6, 8)).split(2, dim=2),
-    "chunk": lambda y: [part.unflatten(-1, (2, 8)) for part in y.tanh().chunk(3, -1)],  # tanh saves its result
+    "chunk": lambda y: [part.unflatten(-1, (2, 8)) for part in y.chunk(3, -1)],
     "unbind": lambda y: y.unflatten(-1, (3, 2, 8)).unbind(2),
 }
 
@@ -115,12 +115,13 @@ def selectively(policy):
 WAYS = {
     "eager": lambda function: function,
     "compiled": functools.partial(torch.compile, backend="aot_eager", fullgraph=True),
+    "checkpointed": lambda function: functools.partial(checkpoint, function, use_reentrant=False),
     "saving matmuls": selectively([torch.ops.aten.mm.default]),
-    "saving everything": selectively(lambda *args, **kwargs: CheckpointPolicy.MUST_SAVE),
+    "saving all but views": selectively(lambda _, function, *args, **kwargs: not function.is_view),
 }
 
 
-def assert_trains_on_pieces(way, pieces, turn, reference):
+def assert_trains_on_pieces(way, pieces, rotate, reference):
     torch.compiler.reset()
     x, weight = torch.randn(2, 5, 12), (0.3 * torch.randn(12, 48)).requires_grad_()
 
@@ -128,23 +129,150 @@ def assert_trains_on_pieces(way, pieces, turn, reference):
         q, k, v = rotate(*pieces(x @ weight))
         return (q * k * v).square().sum()
 
-    with pytest.warns(UserWarning, match="returns a new tensor"):
-        result = WAYS[way](lambda weight: loss(turn, weight))(weight)
-        (gradient,) = torch.autograd.grad(result, weight)
-    expected = loss(reference, weight)
-    assert_close((result, gradient), (expected, *torch.autograd.grad(expected, weight)))
+    result, expected = WAYS[way](lambda weight: loss(rotate, weight))(weight), loss(reference, weight)
+    assert_close(result, expected)
+    assert_close(torch.autograd.grad(result, weight), torch.autograd.grad(expected, weight))
+
+
+def on_q_and_k(function, *arguments, **options):
+    return lambda q, k, v: (*[function(x, *arguments, **options) for x in (q, k)], v)
+
+
+def assert_rotates_q_and_k(way, pieces):
+    cos, sin = torch.randn(2, 5, 4)
+    in_place = on_q_and_k(flash_attn.apply_rotary_emb, cos, sin, inplace=True)
+    assert_trains_on_pieces(way, pieces, in_place, on_q_and_k(eager.rotate, cos, sin))
 
 
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("cut", CUTS)
 def test_in_place_calls_train_on_the_pieces_of_one_projection(cut, way):
-    cos, sin = torch.randn(2, 5, 4)
-    assert_trains_on_pieces(
-        way,
-        CUTS[cut],
-        lambda q, k, v: (*[flash_attn.apply_rotary_emb(x, cos, sin, inplace=True) for x in (q, k)], v),
-        lambda q, k, v: (*[eager.rotate(x, cos, sin) for x in (q, k)], v),
-    )
+    assert_rotates_q_and_k(way, CUTS[cut])
+
+
+class Doubled(torch.autograd.Function):
+    """Like a fused linear layer, it returns a view. Its backward needs its result."""
+
+    @staticmethod
+    def forward(ctx, y):
+        ctx.save_for_backward(result := (2 * y).exp().flatten().view(y.shape))
+        return result
+
+    @staticmethod
+    def backward(ctx, grad):
+        return 2 * grad * ctx.saved_tensors[0]
+
+
+@pytest.mark.parametrize(("way", "activation"), [("eager", "tanh"), ("compiled", "tanh"), ("eager", "own")])
+def test_pieces_of_a_result_that_the_backward_needs(way, activation):
+    function = torch.tanh if activation == "tanh" else lambda y: Doubled.apply(y / 20)
+    assert_rotates_q_and_k(way, lambda y: CUTS["chunk"](function(y)))
+
+
+def test_what_checkpointing_would_get_wrong_is_refused():
+    with pytest.raises(RuntimeError, match="checkpointed activation"):
+        assert_rotates_q_and_k("checkpointed", lambda y: CUTS["chunk"](y.tanh()))
+    x, (cos, sin) = torch.randn(2, 5, 4, 8, requires_grad=True), torch.randn(2, 5, 4)
+    saving_everything = selectively(lambda *args, **kwargs: CheckpointPolicy.MUST_SAVE)
+    with pytest.raises(RuntimeError, match="recompute views"):
+        saving_everything(lambda x: flash_attn.apply_rotary_emb((x * 1)[:, :, :2], cos, sin, inplace=True))(x)
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "saving matmuls"])
+@pytest.mark.parametrize("cut", CUTS)
+def test_a_piece_is_overwritten_in_training_as_in_serving(cut, way):
+    torch.compiler.reset()
+    (cos, sin), x = torch.randn(2, 5, 4), torch.randn(2, 5, 48, requires_grad=True)
+
+    def overwritten(x):
+        y = x * 1
+        q = CUTS[cut](y)[0]
+        return flash_attn.apply_rotary_emb(q, cos, sin, inplace=True), q.detach() * 1, y.detach() * 1
+
+    assert_same(WAYS[way](overwritten)(x), overwritten(x.detach()))
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled"])
+@pytest.mark.parametrize("used", ["the piece", "the piece, before", "the whole", "the projection", "both"])
+def test_a_gradient_that_would_miss_a_pieces_rotation_raises(used, way):
+    torch.compiler.reset()
+    (cos, sin), x = torch.randn(2, 5, 4), torch.randn(2, 5, 48, requires_grad=True)
+
+    def loss(x):
+        y = x * 1
+        qkv = y.unflatten(-1, (3, 2, 8))
+        q = qkv.unbind(2)[0]
+        before = q.square()
+        result = flash_attn.apply_rotary_emb(q, cos, sin, inplace=True)
+        uses = {"the piece": q, "the piece, before": before, "the whole": qkv, "the projection": y, "both": q + result}
+        return uses[used].square().sum()
+
+    with pytest.raises(RuntimeError, match="only the tensor that it returned"):
+        WAYS[way](loss)(x).backward()
+
+
+def test_pieces_take_several_backward_passes_and_one_through_v_alone():
+    (cos, sin), x = torch.randn(2, 5, 4), torch.randn(2, 5, 48, requires_grad=True)
+    results = on_q_and_k(flash_attn.apply_rotary_emb, cos, sin, inplace=True)(*CUTS["split"](x * 1))
+    for pair in [*zip(results, on_q_and_k(eager.rotate, cos, sin)(*CUTS["split"](x)), strict=True)] * 2:
+        assert_close(*[torch.autograd.grad(y.square().sum(), x, retain_graph=True) for y in pair])
+
+
+@pytest.mark.filterwarnings("ignore::ropekit.SlowPathWarning")
+def test_pieces_under_torch_func():
+    (cos, sin), x = torch.randn(2, 5, 4), torch.randn(2, 5, 48)
+
+    def gradient(rotate):
+        return torch.func.grad(lambda x: torch.stack(rotate(*CUTS["split"](x * 1))).prod(0).sum())(x)
+
+    in_place = on_q_and_k(flash_attn.apply_rotary_emb, cos, sin, inplace=True)
+    assert_close(gradient(in_place), gradient(on_q_and_k(eager.rotate, cos, sin)))
+
+
+def test_a_piece_that_enters_a_compiled_function_is_refused_unwritten():
+    torch.compiler.reset()
+    (cos, sin), x = torch.randn(2, 5, 4), torch.randn(2, 5, 48, requires_grad=True)
+    y = x * 1
+    with pytest.raises(RuntimeError, match="cut outside the compiled function"):
+        WAYS["compiled"](flash_attn.apply_rotary_emb)(CUTS["split"](y)[0], cos, sin, inplace=True)
+    assert_same(y, x)
+
+
+OVERWRITTEN = {
+    "itself": lambda y: y,
+    "reshaped": lambda y: y.view(2, 5, 3, 16),
+    "slice": lambda y: y[:, :, 1:4],
+    "transposed": lambda y: y.transpose(2, 3),
+}
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "saving matmuls"])
+@pytest.mark.parametrize("view", OVERWRITTEN)
+def test_the_overwritten_tensor_and_what_it_views_carry_the_gradient(view, way):
+    torch.compiler.reset()
+    (cos, sin), x = torch.randn(2, 5, 2), torch.randn(2, 5, 6, 8)
+    weight, mix = torch.randn(8, 8, requires_grad=True), torch.randn(2, 5, 6, 8)
+
+    def loss(rotate, weight):
+        y = x @ weight
+        q, earlier = OVERWRITTEN[view](y), y.flatten()
+        rotate(q)
+        return q.sin().sum() + (y * mix).sum() + earlier.cos().sum()
+
+    result = WAYS[way](lambda w: loss(lambda q: flash_attn.apply_rotary_emb(q, cos, sin, inplace=True), w))(weight)
+    expected = loss(lambda q: q.copy_(eager.rotate(q.clone(), cos, sin)), weight)
+    assert_close(*[(y, torch.autograd.grad(y, weight)) for y in (result, expected)], rtol=1e-4, atol=1e-4)
+
+
+def test_a_view_from_an_autograd_function_trains_through_the_result_or_raises():
+    (cos, sin), linear, x = torch.randn(2, 5, 4), torch.nn.Linear(8, 8), torch.randn(2, 5, 3, 8, requires_grad=True)
+    expected = eager.rotate(linear(x), cos, sin)
+    linear.register_full_backward_hook(lambda *_: None)
+    q = linear(x)
+    result = flash_attn.apply_rotary_emb(q, cos, sin, inplace=True)
+    assert_close(*[(y, torch.autograd.grad(y.square().sum(), x)) for y in (result, expected)])
+    with pytest.raises(RuntimeError, match="modified inplace"):
+        q.sum()
 
 
 @pytest.mark.parametrize("way", ["eager", "compiled", "saving matmuls"])
@@ -154,14 +282,14 @@ def test_the_layer_trains_on_pieces_for_q_and_kv(way):
         eager.table(torch.arange(5), eager.frequencies(8)).float().chunk(2, -1),
     )
 
-    def turn(q, kv):
+    def rotate(q, kv):
         q, kv = layer(q, kv.unflatten(2, (2, 2)))
         return q, *kv.unbind(2)
 
     assert_trains_on_pieces(
         way,
         lambda y: y.unflatten(-1, (6, 8)).split([2, 4], 2),
-        turn,
+        rotate,
         lambda q, kv: (eager.rotate(q, *tables), eager.rotate(kv[:, :, :2], *tables), kv[:, :, 2:]),
     )
 

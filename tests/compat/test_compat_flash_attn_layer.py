@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import weakref
 from pathlib import Path
 
 import eager
@@ -52,13 +53,20 @@ def test_a_released_xpos_layer_goes_on_about_its_old_centre():
     assert_close(scores(steps), expected_scores(qkv, 512))
 
 
-def test_a_longer_sequence_moves_the_centre_and_an_older_one_is_warned():
-    layer, qkv = RotaryEmbedding(8, scale_base=16), torch.randn(1, 40, 3, 1, 8)
-    layer(qkv[:, :10].clone())
-    assert_same(layer(qkv.clone()), RotaryEmbedding(8, scale_base=16)(qkv.clone()))
-    layer(qkv[:, :1], seqlen_offset=40)
-    with pytest.warns(UserWarning, match="max_seqlen"):
-        layer(qkv[:, :1], seqlen_offset=10)
+BETWEEN = {
+    "a longer prompt": lambda layer: layer(torch.randn(1, 90, 3, 1, 8)),
+    "a larger max_seqlen": lambda layer: layer(torch.randn(1, 2, 3, 1, 8), max_seqlen=200),
+    "another dtype": lambda layer: layer(torch.randn(1, 2, 3, 1, 8).bfloat16()),
+    "another device": lambda layer: layer(torch.randn(1, 30, 3, 1, 8, device="meta")),
+}
+
+
+@pytest.mark.parametrize("between", BETWEEN)
+def test_xpos_keeps_its_centre_whatever_other_sequences_do(between):
+    layer, qkv = RotaryEmbedding(8, scale_base=16), torch.randn(1, 12, 3, 1, 8)
+    prompt = layer(qkv[:, :10].clone())
+    BETWEEN[between](layer)
+    assert_close(scores([prompt, layer(qkv[:, 10:].clone(), seqlen_offset=10)]), expected_scores(qkv, 16))
 
 
 @pytest.mark.parametrize(("dtype", "length"), [(torch.float16, 300), (torch.bfloat16, 2400), (torch.float32, 2400)])
@@ -71,13 +79,49 @@ def test_xpos_that_overflows_raises_and_loses_nothing(dtype, length):
     assert (qkv == 1).all() and torch.equal(layer(qkv[:, :10]), first)
 
 
-def test_xpos_that_leaves_float16_little_room_warns():
-    with pytest.warns(UserWarning, match="may overflow torch.float16"):
-        result = RotaryEmbedding(8, scale_base=16)(torch.ones(1, 200, 3, 1, 8, dtype=torch.float16))
-    assert result.isfinite().all()
+@pytest.mark.parametrize("with_kv", [False, True])
+@pytest.mark.parametrize(
+    ("dtype", "length", "value"), [(torch.float16, 200, 50), (torch.float16, 120, 900), (torch.bfloat16, 1500, 1e15)]
+)
+def test_values_that_xpos_would_make_infinite_raise(dtype, length, value, with_kv):
+    qkv = torch.ones(1, length, 3, 1, 8, dtype=dtype)
+    qkv[:, :, 1] = value
+    before = qkv.clone()
+    with pytest.raises(ValueError, match=f"overflow {dtype}"):
+        RotaryEmbedding(8, scale_base=16)(*((qkv[:, :, 0], qkv[:, :, 1:]) if with_kv else (qkv,)))
+    assert_same(qkv, before)
 
 
-def assert_turns_by(layer, inv_freq, length=6, call=None):
+def test_xpos_passes_on_an_overflow_that_came_before_it():
+    qkv = torch.full((1, 4, 3, 1, 8), torch.inf).half()
+    assert not RotaryEmbedding(8, scale_base=16)(qkv).isfinite().any()
+
+
+@pytest.mark.parametrize("scale_base", [None, 16])
+@pytest.mark.parametrize("earlier", ["bfloat16", "float16", "meta", "a short call in between"])
+def test_a_tensor_of_offsets_gets_tables_of_its_own_dtype_and_device(earlier, scale_base):
+    (layer, fresh), qkv = [RotaryEmbedding(8, scale_base=scale_base) for _ in range(2)], torch.randn(2, 1, 3, 1, 8)
+    layer(torch.randn(1, 8, 3, 1, 8).to(getattr(torch, earlier, "meta" if earlier == "meta" else "cpu")))
+    if earlier == "a short call in between":
+        layer(qkv.half())
+    offsets = torch.tensor([7, 2])
+    assert_same(layer(qkv.clone(), None, offsets), fresh(qkv.clone(), None, offsets, 8))
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_keeps_the_tables_that_the_layer_outgrows():
+    layer, qkv = RotaryEmbedding(8), torch.randn(1, 6, 3, 2, 8, device="cuda")
+    expected = layer(qkv.clone())
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        result = layer(qkv.clone())
+    outgrown = weakref.ref(layer._cos_cached)
+    layer(qkv.clone(), max_seqlen=1000)
+    graph.replay()
+    assert outgrown() is not None
+    assert_same(result, expected)
+
+
+def assert_rotates_by(layer, inv_freq, length=6, call=None):
     qkv = torch.randn(1, length, 3, 2, 8)
     expected = eager.rotate_once(qkv[:, :, 1], *eager.table(torch.arange(length), inv_freq).chunk(2, -1))
     assert_close((call or layer)(qkv)[:, :, 1], expected)
@@ -106,14 +150,14 @@ def test_a_subclass_gives_its_own_frequencies(kind):
     with torch.device("meta"):
         unborn = kind(8)
     for layer in (kind(8), kind(8).bfloat16(), copy.deepcopy(kind(8)), unborn):
-        assert_turns_by(layer, eager.frequencies(8) / 2)
+        assert_rotates_by(layer, eager.frequencies(8) / 2)
         assert not layer.state_dict()
 
 
 def test_a_subclass_may_change_them_with_the_length():
     layer = Dynamic(8)
     for length in (6, 9, 4):
-        assert_turns_by(layer, eager.frequencies(8, 100 * length), length)
+        assert_rotates_by(layer, eager.frequencies(8, 100 * length), length)
 
 
 @pytest.mark.parametrize("compiled", [False, True])
@@ -129,15 +173,22 @@ def test_an_assignment_counts_from_the_next_call_on(name, value, inv_freq, compi
     torch.compiler.reset()
     layer = RotaryEmbedding(8)
     call = torch.compile(layer, backend="eager", fullgraph=True) if compiled else layer
-    assert_turns_by(call, eager.frequencies(8))
+    assert_rotates_by(call, eager.frequencies(8))
     setattr(layer, name, value)
-    assert_turns_by(call, inv_freq)
+    assert_rotates_by(call, inv_freq)
 
 
-def test_frequencies_may_be_scaled_in_place_before_the_first_call():
+def test_frequencies_may_be_scaled_in_place():
     layer = RotaryEmbedding(8)
-    layer.inv_freq.div_(4)
-    assert_turns_by(layer, eager.frequencies(8) / 4)
+    for divisor in (4, 16):
+        layer.inv_freq.div_(4)
+        assert_rotates_by(layer, eager.frequencies(8) / divisor)
+
+
+def test_a_models_own_frequencies_survive_a_cast():
+    layer, inv_freq = RotaryEmbedding(8), torch.tensor([0.5, 2.0, 0.25, 1.0])
+    layer.register_buffer("inv_freq", inv_freq)
+    assert_rotates_by(layer.bfloat16(), inv_freq)
 
 
 def test_xpos_is_switched_by_assignment():
@@ -149,7 +200,7 @@ def test_xpos_is_switched_by_assignment():
     layer.scale = layer.scale**3
     assert_close(layer(qkv.clone()), RotaryEmbedding(8, scale_base=3)(qkv.clone()))
     layer.scale = None
-    assert_turns_by(layer, eager.frequencies(8))
+    assert_rotates_by(layer, eager.frequencies(8))
 
 
 @pytest.mark.parametrize(("name", "value"), [("base", -1), ("dim", 7), ("scale_base", 0), ("inv_freq", [1.0] * 4)])
@@ -157,4 +208,4 @@ def test_a_bad_assignment_raises_and_changes_nothing(name, value):
     layer = RotaryEmbedding(8)
     with pytest.raises((TypeError, ValueError), match=name):
         setattr(layer, name, value)
-    assert_turns_by(layer, eager.frequencies(8))
+    assert_rotates_by(layer, eager.frequencies(8))

@@ -98,7 +98,7 @@ def result_and_gradient(function, x):
     return result, torch.autograd.grad(result.square().sum(), x)
 
 
-@pytest.mark.filterwarnings("ignore::ropekit.SlowPathWarning", "ignore:in training", "ignore::torch.jit.TracerWarning")
+@pytest.mark.filterwarnings("ignore::ropekit.SlowPathWarning", "ignore::torch.jit.TracerWarning")
 @pytest.mark.parametrize(
     ("name", "mode"),
     [(name, mode) for name in LAYERS for mode in MODES if "compiled" not in mode or name in ("xpos", "vllm")],

@@ -47,6 +47,10 @@ _dispatch_mode_at = _find(torch, "_C._get_dispatch_stack_at")
 assert_async = _find(torch, "_assert_async")
 _is_view = _find(torch, "Tensor._is_view")
 _kind_of_view = _find(torch, "_C._autograd._get_creation_meta")
+_PLAIN_VIEW = _find(torch, "_C._autograd.CreationMeta.DEFAULT")
+_without_modes = _find(torch, "utils._python_dispatch._disable_current_modes")
+_tree_leaves = _find(torch, "utils._pytree.tree_leaves")
+_is_alias = _find(torch, "_C._is_alias_of")
 _ONE_OF_SEVERAL = _find(torch, "_C._autograd.CreationMeta.MULTI_OUTPUT_NODE")
 
 _Module, _MODULE_CALL = torch.nn.Module, _find(torch, "nn.Module._wrapped_call_impl")
@@ -78,10 +82,48 @@ def is_faking() -> bool:
     return not torch.compiler.is_dynamo_compiling() and bool(_dispatch_mode(_FAKE))
 
 
-def is_checkpointing_selectively() -> bool:
-    """Whether the results of operators may be kept, to stand in for them when the backward recomputes."""
-    modes = map(_dispatch_mode_at, range(count_dispatch_modes()))
-    return any([type(mode).__module__ == "torch.utils.checkpoint" for mode in modes])
+def unseen_by_checkpoints(tensor: Tensor) -> contextlib.AbstractContextManager[object]:
+    """The context for overwriting a tensor that selective checkpointing may have saved, and would overwrite again."""
+    modes = [] if torch.compiler.is_compiling() else map(_dispatch_mode_at, range(count_dispatch_modes()))
+    caches = [mode.storage for mode in modes if type(mode).__module__ == "torch.utils.checkpoint"]
+    if not caches:
+        return contextlib.nullcontext()
+    with _without_modes():
+        for function, results in [item for cache in caches for item in cache.items()]:
+            for saved in _tree_leaves(results):
+                if isinstance(getattr(saved, "val", None), Tensor) and _is_alias(saved.val, tensor):
+                    if getattr(function, "is_view", False):
+                        raise RuntimeError(
+                            f"an in-place call cannot overwrite the view that selective checkpointing saved from "
+                            f"{function}; let the policy recompute views"
+                        )
+                    saved.val = saved.val.clone()
+                    saved.version = saved.val._version
+    return _without_modes()
+
+
+def version_of(tensor: Tensor | None) -> int:
+    """How often it was overwritten, as far as autograd knows."""
+    return 0 if tensor is None or tensor.is_inference() else tensor._version
+
+
+def base_of(tensor: Tensor) -> Tensor:
+    """The tensor that it is a view of, or itself."""
+    return tensor if tensor._base is None else tensor._base
+
+
+def is_plain_view(tensor: Tensor) -> bool:
+    """Whether it is a view that autograd lets be overwritten, which those from an autograd function are not."""
+    return _is_view(tensor) and _kind_of_view(tensor) == _PLAIN_VIEW
+
+
+def unshare_result(node: torch.autograd.graph.Node | None, result: Tensor) -> bool:
+    """Give a node that saved its result a copy. False if it has saved it through hooks, as checkpointing does."""
+    own = getattr(node, "_raw_saved_result", None)
+    for saved in getattr(node, "_raw_saved_tensors", ()) if own is None else [own]:
+        if saved.unpack_hook is None and saved.data is not None and _is_alias(saved.data, result):
+            saved.register_hooks(lambda x: x.detach().clone(), Tensor.detach)
+    return own is None or own.unpack_hook is Tensor.detach
 
 
 def is_piece(tensor: Tensor) -> bool:

@@ -5,14 +5,12 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..call import private
 from ..call.description import Call, Describe, Options
 from ..call.validate import MAX_HEAD_DIM, shown
 from ..torch_ops.router import run, run_call
@@ -58,11 +56,6 @@ def as_sections(value: Any) -> tuple[Any, ...]:
     if len(sections) > MAX_HEAD_DIM:
         raise ValueError(f"mrope_section is {shown(value)}, with more entries than any head has pairs")
     return sections
-
-
-@private.assume_constant_result  # so that compiled code warns as it is traced
-def warn(message: str) -> None:
-    warnings.warn(message, stacklevel=2)
 
 
 def pairing(is_neox: bool) -> str:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import torch
 
@@ -18,12 +18,17 @@ Made = TypeVar("Made")
 MAX_ROWS, MAX_VALUES = 2**27, 2**33
 
 
-def check_size(source: str, rows: Any, width: int) -> None:
+def check_size(source: str, rows: float, width: int) -> None:
     if not rows <= min(MAX_ROWS, MAX_VALUES // width):
         raise ValueError(
             f"{source} would need a table of {shown(rows)} rows of {width} values, above the limits of {MAX_ROWS} rows "
             f"and {MAX_VALUES} values; ropekit.Rope needs no table"
         )
+
+
+def is_watched() -> bool:
+    """Whether a dispatch mode, torch.func or jit.trace sees the operators that run."""
+    return private.mode_is_active() or private.functorch_is_active() or torch.jit.is_tracing()
 
 
 def outside_modes(make: Callable[[], Made], device: torch.device | None = None) -> Made:
@@ -33,8 +38,7 @@ def outside_modes(make: Callable[[], Made], device: torch.device | None = None) 
     """
     if torch.compiler.is_dynamo_compiling():
         return make()
-    is_watched = private.mode_is_active() or private.functorch_is_active() or torch.jit.is_tracing()
-    if not is_watched and not torch.overrides.has_torch_function_unary(None):  # which asks for a function mode
+    if not is_watched() and not torch.overrides.has_torch_function_unary(None):  # which asks for a function mode
         with torch.inference_mode(False):  # A later training step saves a table for its backward.
             return make()
     stream = torch.cuda.current_stream(device) if device is not None and device.type == "cuda" else None

@@ -14,10 +14,10 @@ from ...call.description import Call, Options
 from ...call.validate import shown, validate
 from ...plans import choice
 from ...torch_ops.gradients import save_tensors
-from ...torch_ops.operators import LIBRARY
 from ...torch_ops.router import run
 from .._segments import check_offsets, packed_positions
-from .._shared import as_integer, check_rank, check_tensors, needs_grad, pairing, warn
+from .._shared import as_integer, check_rank, check_tensors, needs_grad, pairing
+from ._pieces import is_piece, watched_copy
 
 
 def apply_rotary_emb(
@@ -41,7 +41,7 @@ def apply_rotary_emb(
         positions = packed_positions(x, cu_seqlens, seqlen_offsets, ("x", "cu_seqlens", "seqlen_offsets"))
         angles = cos, sin, positions, None
     if inplace:
-        return overwrite(Form(interleaved), x, None, angles, None)[0]
+        return overwrite(Packing(interleaved, "q"), x, angles)
     return run(_describe_new, (interleaved,), (x, *angles))[0]
 
 
@@ -66,8 +66,7 @@ def apply_rotary_emb_qkv_(
     k_angles = None
     if cos_k is not None or sin_k is not None:
         k_angles = angles_of(qkv, cos if cos_k is None else cos_k, sin if sin_k is None else sin_k, seqlen_offsets)
-    form = Form(interleaved, packed=True, q_heads=num_heads_q)
-    return overwrite(form, qkv, None, angles_of(qkv, cos, sin, seqlen_offsets), k_angles)[0]
+    return overwrite(Packing(interleaved, "qkv", num_heads_q), qkv, angles_of(qkv, cos, sin, seqlen_offsets), k_angles)
 
 
 def apply_rotary_emb_kv_(
@@ -75,23 +74,25 @@ def apply_rotary_emb_kv_(
 ) -> Tensor:
     """Overwrite k in kv, `[batch, seq, 2, heads, head_dim]`, and return kv."""
     check_tensors(kv=kv)
-    return overwrite(Form(interleaved, part="k"), None, kv, angles_of(kv, cos, sin, seqlen_offsets), None)[1]
+    return overwrite(Packing(interleaved, "kv"), kv, angles_of(kv, cos, sin, seqlen_offsets))
 
 
-_Angles = tuple[Any, ...]  # cos, sin, positions, offsets
+Angles = tuple[Tensor, Tensor, Tensor | None, Tensor | None]  # cos, sin, positions, offsets
 
 
-class Form(NamedTuple):
-    """How an in-place call reads its two tensors, x and kv."""
+class Packing(NamedTuple):
+    """How an in-place call reads its tensor."""
 
     interleaved: bool
-    packed: bool = False  # x holds q, k and v, not just q
+    holds: str  # "q", "kv" or "qkv"
     q_heads: int | None = None
-    part: str = "qk"  # which of the two to rotate
-    inverse: bool = False
+    rotates: str = "qk"  # or one of the two
 
 
-def angles_of(x: Tensor, cos: Tensor, sin: Tensor, offsets: int | Tensor) -> _Angles:
+Launches = list[tuple[Packing, Angles]]
+
+
+def angles_of(x: Tensor, cos: Tensor, sin: Tensor, offsets: int | Tensor) -> Angles:
     if not (isinstance(cos, Tensor) and isinstance(sin, Tensor) and cos.dim() == sin.dim() == 2):
         check_rank("cos", cos, 2, "[rows, rotary_dim / 2]")
         check_rank("sin", sin, 2, "[rows, rotary_dim / 2]")
@@ -110,101 +111,107 @@ def angles_of(x: Tensor, cos: Tensor, sin: Tensor, offsets: int | Tensor) -> _An
     return cos[offsets : offsets + seq], sin[offsets : offsets + seq], None, None
 
 
-def overwrite(form: Form, x: Any, kv: Any, angles: _Angles, k_angles: _Angles | None) -> tuple[Any, Any]:
-    if k_angles is None:
-        steps = [(form, angles)]
-    else:
-        steps = [(form._replace(part="q"), angles), (form._replace(part="k"), k_angles)]
+def overwrite(packing: Packing, x: Tensor, angles: Angles, k_angles: Angles | None = None) -> Tensor:
+    """Rotate x where it lies, and return it. `k_angles` are for the k of a qkv."""
+    launches = [(packing, angles)]
+    if k_angles is not None:
+        launches = [(packing._replace(rotates="q"), angles), (packing._replace(rotates="k"), k_angles)]
         # The second launch must not raise once the first has written: it gets the longer table, and is checked now.
-        if k_angles[0].shape[0] < angles[0].shape[0]:
-            steps.reverse()
-        validate(_describe(steps[1][0], x, kv, None, None, *steps[1][1]))
-    if not needs_grad(x, kv):
-        for step, tables in steps:
-            run(_describe, (step,), (x, kv, None, None, *tables))
-        return x, kv
-    if any(table.requires_grad for _, tables in steps for table in tables[:2]):
+        launches = launches[::-1] if k_angles[0].shape[0] < angles[0].shape[0] else launches
+        validate(_describe(launches[1][0], x, None, None, *launches[1][1]))
+    if not needs_grad(x):
+        return _launch(launches, x)
+    if any(needs_grad(*own[:2]) for _, own in launches):
         raise RuntimeError("cos or sin requires grad, which an in-place call cannot give; use apply_rotary_emb")
-    if kv is None and not form.packed and _must_stay(x):
-        return run(_describe_new, (form.interleaved,), (x, *angles))[0], None
-    x, kv = [each.clone() if each is not None and _must_stay(each) else each for each in (x, kv)]
-    if not torch.compiler.is_compiling() and not private.transform_is_active():
-        return _Overwrite.apply(steps, x, kv)
-    for step, tables in steps:  # Neither can follow an autograd function that writes its inputs.
-        call = _describe(step, x, kv, None, None, *tables)
-        for target in (call.q, call.k):
-            if target is not None:
-                target.copy_(run(_describe_new, (step.interleaved,), (target, *tables))[0])
-    return x, kv
+    with private.unseen_by_checkpoints(x):
+        return _in_training(launches, x)
 
 
-def _must_stay(x: Tensor) -> bool:
-    """Whether overwriting x, which is in training, would do harm.
-
-    Autograd refuses all the pieces of a split once one is written, and hiding the write from it would let a saved
-    activation change unnoticed. Selective checkpointing may have kept a projection, which would be rotated twice.
-    """
-    if torch.compiler.is_dynamo_compiling():
-        stays = torch.ops.ropekit.is_piece(x).numel() > 0
-    else:
-        stays = private.is_piece(x) or private.is_checkpointing_selectively()
-    if stays:
-        warn(
-            "in training, an in-place call cannot overwrite a piece from split, chunk or unbind, or anything under "
-            "selective checkpointing, so it returns a new tensor: go on with that one"
-        )
-    return stays
+def overwrite_both(interleaved: bool, q: Tensor, kv: Tensor, angles: Angles, k_angles: Angles) -> tuple[Tensor, Tensor]:
+    if k_angles is angles and not needs_grad(q, kv):
+        run(_describe, (Packing(interleaved, "q"),), (q, kv, None, *angles))
+        return q, kv
+    validate(_describe(Packing(interleaved, "q"), q, None, None, *angles))
+    kv = overwrite(Packing(interleaved, "kv"), kv, k_angles)
+    return overwrite(Packing(interleaved, "q"), q, angles), kv
 
 
-# torch.compile cannot ask that itself, but it runs an operator on stand-ins and reads the result's size.
-LIBRARY.define("is_piece(Tensor x) -> Tensor")
-LIBRARY.impl("is_piece", lambda x: x.new_empty(int(private.is_piece(x))), "CompositeImplicitAutograd")
+def _launch(launches: Launches, x: Tensor) -> Tensor:
+    for packing, angles in launches:
+        run(_describe, (packing,), (x, None, None, *angles))
+    return x
+
+
+def _in_training(launches: Launches, x: Tensor) -> Tensor:
+    if is_piece(x):
+        result = _in_training(launches, watched_copy(x))
+        x.data.copy_(result.detach())
+        return result
+    if torch.compiler.is_compiling() or private.transform_is_active():  # Neither can follow _Overwrite.
+        for packing, angles in launches:
+            for heads in _split(packing, x, None)[:2]:
+                if heads is not None:
+                    heads.copy_(run(_describe_new, (packing.interleaved,), (heads, *angles))[0])
+        return x
+    base = private.base_of(x)
+    if base.is_leaf or (base is not x and not private.is_plain_view(x)):  # Autograd records no write to these.
+        result = _Overwrite.apply(x.clone(), x.shape, launches)
+        x.detach().copy_(result.detach())
+        return result
+    if (
+        base is not x
+        and (base.nbytes, base.dtype) == (x.nbytes, x.dtype)
+        and base.is_contiguous()
+        and x.is_contiguous()
+    ):
+        return _Overwrite.apply(base, x.shape, launches).view(x.shape)  # A view's backward would copy three more times.
+    return _Overwrite.apply(x, x.shape, launches)
 
 
 class _Overwrite(torch.autograd.Function):
-    """Like flash-attn's, it does not mark its inputs dirty, so it takes leaves and costs views no extra copy."""
-
     @staticmethod
-    def forward(ctx: Any, steps: list[tuple[Form, _Angles]], x: Any, kv: Any) -> tuple[Any, ...]:
-        for step, tables in steps:
-            run(_describe, (step,), (x, kv, None, None, *tables))
-        ctx.forms, ctx.backend = [step for step, _ in steps], choice.chosen.get()
-        save_tensors(ctx, [tensor for _, tables in steps for tensor in tables])
-        return tuple([None if tensor is None else tensor.detach() for tensor in (x, kv)])
+    def forward(ctx: Any, x: Tensor, shape: torch.Size, launches: Launches) -> Tensor:
+        _launch(launches, x.view(shape))
+        ctx.mark_dirty(x)
+        ctx.shape, ctx.packings, ctx.backend = shape, [packing for packing, _ in launches], choice.chosen.get()
+        save_tensors(ctx, [tensor for _, angles in launches for tensor in angles])
+        return x
 
     @staticmethod
     @once_differentiable
-    def backward(ctx: Any, *grads: Any) -> tuple[Any, ...]:
-        outs = [None if grad is None else grad.new_empty(grad.shape) for grad in grads]
-        saved = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        given, out, saved = grad.reshape(ctx.shape), grad.new_empty(ctx.shape), ctx.saved_tensors
         with choice.use_backend(ctx.backend) if ctx.backend else contextlib.nullcontext():
-            for index, form in enumerate(ctx.forms):
-                run(_describe, (form._replace(inverse=True),), (*grads, *outs, *saved[4 * index : 4 * index + 4]))
-        return None, *outs
+            for index, packing in enumerate(ctx.packings):
+                run(_describe, (packing,), (given, None, out, *saved[4 * index : 4 * index + 4]))
+        return out.view(grad.shape), None, None
 
 
-def _split(form: Form, x: Any, kv: Any) -> tuple[Any, Any, Any]:
+def _split(packing: Packing, x: Tensor, kv: Tensor | None) -> tuple[Tensor | None, ...]:
     """The views that are the core's q, k and v."""
-    q, k, v = x, None, None
+    q, kv = (None, x) if packing.holds == "kv" else (x, kv)
+    k = v = None
     if kv is not None:
         if kv.dim() != 5 or kv.shape[2] != 2:
             raise ValueError(f"kv has shape {list(kv.shape)}, expected [batch, seq, 2, heads, head_dim]")
         k, v = kv[:, :, 0], kv[:, :, 1]
-    elif form.packed and x.dim() == 5 and x.shape[2] == 3:
+    elif packing.holds == "qkv" and x.dim() == 5 and x.shape[2] == 3:
         q, k, v = x[:, :, 0], x[:, :, 1], x[:, :, 2]
-    elif form.packed:
-        q_heads = 0 if form.q_heads is None else as_integer("num_heads_q", form.q_heads)
+    elif packing.holds == "qkv":
+        q_heads = 0 if packing.q_heads is None else as_integer("num_heads_q", packing.q_heads)
         if x.dim() != 4 or not 0 < q_heads < x.shape[2] or (x.shape[2] - q_heads) % 2:
             raise ValueError(
-                f"qkv has shape {list(x.shape)} and num_heads_q is {shown(form.q_heads)}, expected "
+                f"qkv has shape {list(x.shape)} and num_heads_q is {shown(packing.q_heads)}, expected "
                 "[batch, seq, 3, heads, head_dim] or [batch, seq, num_heads_q + 2 * kv_heads, head_dim]"
             )
         v_start = (x.shape[2] + q_heads) // 2
         q, k, v = x[:, :, :q_heads], x[:, :, q_heads:v_start], x[:, :, v_start:]
-    return {"qk": (q, k, v), "q": (q, None, None), "k": (None, k, v)}[form.part]
+    return {"qk": (q, k, v), "q": (q, None, None), "k": (None, k, v)}[packing.rotates]
 
 
-def _describe_new(interleaved: bool, x: Tensor, cos: Tensor, sin: Tensor, positions: Any, offsets: Any) -> Call:
+def _describe_new(
+    interleaved: bool, x: Tensor, cos: Tensor, sin: Tensor, positions: Tensor | None, offsets: Tensor | None
+) -> Call:
     check_rank("cos", cos, 2, "[rows, rotary_dim / 2]")
     if offsets is not None:
         check_offsets("seqlen_offsets", offsets, x.shape[0])
@@ -213,13 +220,11 @@ def _describe_new(interleaved: bool, x: Tensor, cos: Tensor, sin: Tensor, positi
     return Call(options, x, None, cos, sin, positions, offsets)
 
 
-def _describe(form: Form, x: Any, kv: Any, x_out: Any, kv_out: Any, *angles: Any) -> Call:
-    """In place, or, for gradients, into the two outputs, which get a copy of v too."""
-    q, k, v = _split(form, x, kv)
-    call = _describe_new(form.interleaved, k if q is None else q, *angles)._replace(q=q, k=k)
-    if x_out is None and kv_out is None:
+def _describe(packing: Packing, x: Tensor, kv: Tensor | None, grad_out: Tensor | None, *angles: Any) -> Call:
+    """In place; or, if x is a gradient, backwards into `grad_out`, which gets a copy of v too."""
+    q, k, v = _split(packing, x, kv)
+    call = _describe_new(packing.interleaved, x, *angles)._replace(q=q, k=k)
+    if grad_out is None:
         return call._replace(options=call.options._replace(inplace=True))
-    q_out, k_out, v_out = _split(form, x_out, kv_out)
-    return call._replace(
-        options=call.options._replace(inverse=form.inverse), q_out=q_out, k_out=k_out, v=v, v_out=v_out
-    )
+    q_out, k_out, v_out = _split(packing, grad_out, None)
+    return call._replace(options=call.options._replace(inverse=True), q_out=q_out, k_out=k_out, v=v, v_out=v_out)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import os
 from typing import Any
 
 import torch
@@ -12,11 +13,10 @@ from ...backends.reference.angles import FLOAT64_DEVICES
 from ...call import private
 from ...call.constants import constant
 from ...call.operands import FLOATS
-from .._shared import warn
-from .._tables import check_size, outside_modes
+from .._tables import check_size, is_watched, outside_modes
 from ._frequencies import Frequencies
 
-MIN_HEADROOM = 256  # Values of q and k up to this size stay finite under xPos, or there is a warning.
+MIN_HEADROOM = 256  # Values of q and k up to this size stay finite under xPos, or the call raises.
 
 # The calls that a table can serve. Each kind of call also takes the tables before its own.
 ANY = 0
@@ -24,11 +24,14 @@ COMPILED = 1
 COMPILED_WITHOUT_GRAD = 2  # It may be an inference tensor, which compiled code can neither tell nor avoid.
 NO_CALL = 3  # It is fake, traced, computed only when a CUDA graph is replayed, or made from values that have changed.
 
+Tables = tuple[Tensor, Tensor]  # cos and sin
+
 
 class GrowingTables(Frequencies):
     _serves = ANY
     _centre: int | None = None  # the row at which xPos scales by 1
-    _rows_off_centre = 0  # Cached keys of this many rows may have been scaled about an earlier centre.
+    _edits = (0, 0)  # how often inv_freq and scale had been overwritten when the tables were made
+    _captured: tuple[tuple[Tensor, ...], ...] = ()  # A CUDA graph reads these, even after the layer has outgrown them.
 
     def __init__(self, dim: int, base: float, scale_base: float | None) -> None:
         super().__init__(dim, base, scale_base)
@@ -38,41 +41,44 @@ class GrowingTables(Frequencies):
         self._cos_k_cached: Any = None
         self._sin_k_cached: Any = None
 
-    def _update_cos_sin_cache(self, seqlen: int, device: Any = None, dtype: Any = None) -> None:
+    def _tables_for(self, rows: int | None, q: Tensor, kv: Tensor | None) -> tuple[Tables, Tables]:
+        """q's tables and k's, in q's dtype and on its device. They have at least `rows` rows, or as many as before."""
+        is_eager = not torch.compiler.is_compiling()
+        if is_eager and self._edits != (edits := (private.version_of(self.inv_freq), private.version_of(self.scale))):
+            self._edits, self._serves = edits, NO_CALL
+        if rows is not None or not self._is_fresh(q.device, q.dtype):
+            self._update_cos_sin_cache(len(self._cos_cached) if rows is None else rows, q.device, q.dtype)
+        tables = k_tables = self._cos_cached, self._sin_cached
+        if self.scale is not None:
+            k_tables = self._cos_k_cached, self._sin_k_cached
+            if is_eager and self._centre is not None:
+                self._check_values(q, kv)
+        if is_eager and _is_captured(q.device) and not any(kept[0] is tables[0] for kept in self._captured):
+            self._captured += (tables + k_tables,)
+        return tables, k_tables
+
+    def _is_fresh(self, device: torch.device, dtype: torch.dtype | None) -> bool:
         table = self._cos_cached
-        if table is not None and table.dtype == dtype and table.device == device:
-            if seqlen <= self._seq_len_cached and (not self._serves or NO_CALL > self._serves <= _kind_of_call(device)):
-                return
-            seqlen = max(seqlen, self._seq_len_cached)
-        self._build(seqlen, torch.get_default_device() if device is None else torch.device(device), dtype)
+        if table is None or table.dtype != dtype or table.device != device:
+            return False
+        return not self._serves or NO_CALL > self._serves <= _kind_of_call(device)
 
-    def _update_for_xpos(self, seqlen: int, offset: Any, x: Tensor) -> None:
-        """Only a new sequence may move the centre: a query must be scaled about the same one as its cached keys."""
-        centre, rows, table = self._centre, self._seq_len_cached, self._cos_cached
-        if isinstance(offset, Tensor) or offset > 0:
-            if self._rows_off_centre and (isinstance(offset, Tensor) or offset <= self._rows_off_centre):
-                warn(
-                    "xPos's centre moved when a new sequence needed new tables, so keys that were cached before then "
-                    "no longer match their queries; pass the same max_seqlen in every call"
-                )
-        elif table is None or seqlen > rows or table.dtype != x.dtype or table.device != x.device:
-            self._centre = None
-        try:
-            self._update_cos_sin_cache(seqlen, x.device, x.dtype)
-        finally:
-            if self._centre is None and centre is not None:
-                self._centre = centre
-        if centre is not None and self._centre != centre:
-            self._rows_off_centre = max(rows, self._rows_off_centre)
+    def _update_cos_sin_cache(
+        self, seqlen: int, device: torch.device | None = None, dtype: torch.dtype | None = None
+    ) -> None:
+        if not isinstance(device, torch.device):
+            device = torch.get_default_device() if device is None else torch.device(device)
+        if seqlen > self._seq_len_cached or not self._is_fresh(device, dtype or torch.float32):
+            self._build(max(seqlen, self._seq_len_cached), device, dtype or torch.float32)
 
-    def _build(self, rows: int, device: torch.device, dtype: Any) -> None:
-        dtype, kind = dtype or torch.float32, _kind_of_call(device)
+    def _build(self, rows: int, device: torch.device, dtype: torch.dtype) -> None:
+        kind = _kind_of_call(device)
         if dtype not in FLOATS:
             raise TypeError(f"qkv has dtype {dtype}, expected {' or '.join(map(str, FLOATS))}")
         check_size("max_seqlen, or seqlen_offset and the sequence,", rows, self.dim)
         centre = rows // 2 if self._centre is None else self._centre
         if self.scale is not None:
-            self._check_range(max(centre, rows - 1 - centre), dtype)
+            self._check_range(MIN_HEADROOM, rows, centre, dtype)
 
         def make() -> list[Tensor]:
             return self._tables(rows, centre, device, dtype)
@@ -85,32 +91,52 @@ class GrowingTables(Frequencies):
 
     def _tables(self, rows: int, centre: int, device: torch.device, dtype: torch.dtype) -> list[Tensor]:
         """cos and sin; then, with xPos, k's."""
-        place, inv_freq = device if device.type in FLOAT64_DEVICES else torch.device("cpu"), self.inv_freq
-        if inv_freq.is_meta or inv_freq.dtype in (torch.float16, torch.bfloat16):  # a buffer, cast with its model
-            inv_freq = self._compute_inv_freq(place)
+        place = device if device.type in FLOAT64_DEVICES else torch.device("cpu")
         positions = torch.arange(rows, dtype=torch.float64, device=place)[:, None]
-        angles = positions * _in_float64("inv_freq", inv_freq, place)
+        angles = positions * self._exact_frequencies(place)
         tables = [angles.cos(), angles.sin()]
         if self.scale is not None:
             scale = _in_float64("scale", self.scale, place) ** ((positions - centre) / self.scale_base)
             tables = [table * scale for table in tables] + [table / scale for table in tables]
         return [table.to(dtype).to(device) for table in tables]
 
-    def _check_range(self, distance: int, dtype: torch.dtype) -> None:
+    def _exact_frequencies(self, place: torch.device) -> Tensor:
+        """A buffer is cast with its model. If it holds `_compute_inv_freq`'s values, rounded, those count."""
+        if self.inv_freq.is_meta:
+            return _in_float64("inv_freq", self._compute_inv_freq(place), place)
+        given = _in_float64("inv_freq", self.inv_freq, place)
+        if self.inv_freq.dtype.itemsize > 2:
+            return given
+        exact, limits = _in_float64("inv_freq", self._compute_inv_freq(place), place), torch.finfo(self.inv_freq.dtype)
+        return torch.where(given.isclose(exact, limits.eps, limits.tiny).all(), exact, given)
+
+    def _check_range(self, value: float, rows: int, centre: int, dtype: torch.dtype) -> None:
+        """That xPos leaves a pair of this length finite in every row."""
         if self.scale_base is None:
             raise ValueError("scale is set, which turns xPos on, so scale_base is needed")
-        headroom = math.log(torch.finfo(dtype).max) - distance * self._steepest / abs(self.scale_base)
-        advice = "use bfloat16 or float32, or " * (dtype == torch.float16) + "a larger scale_base"
-        advice += "; when decoding, pass max_seqlen from the first call on, which puts the centre in the middle"
-        if headroom < 0:
-            raise ValueError(f"xPos's factors overflow {dtype} at {distance} positions from their centre: {advice}")
-        if headroom < math.log(MIN_HEADROOM):
-            warn(f"xPos's factors are so large that q and k may overflow {dtype}: {advice}")
+        distance = max(centre, rows - 1 - centre)
+        if distance * self._steepest / abs(self.scale_base) > max(math.log(torch.finfo(dtype).max / value), 0):
+            raise ValueError(
+                f"under xPos, values of {value:.4g} overflow {dtype} at {distance} positions from the centre, which "
+                f"the layer's first call put at {centre}: pass max_seqlen in that call, or use a larger scale_base"
+                + ", bfloat16 or float32"
+                * (dtype == torch.float16)
+            )
+
+    def _check_values(self, *inputs: Tensor | None) -> None:
+        """Those above `MIN_HEADROOM`, where looking costs no wait or was asked for."""
+        for x in inputs:
+            if type(x) is not Tensor or x.is_meta or not x.numel() or is_watched() or _is_captured(x.device):
+                continue
+            if x.is_cpu or os.environ.get("ROPEKIT_CHECK", "0") not in ("", "0"):
+                longest = math.sqrt(2) * float(x.detach().abs().max())
+                if MIN_HEADROOM < longest < math.inf:
+                    self._check_range(longest, self._seq_len_cached, self._centre or 0, x.dtype)
 
     def _changed(self) -> None:
         self._serves = NO_CALL
 
-    def __setattr__(self, name: str, value: Any) -> None:
+    def __setattr__(self, name: str, value: object) -> None:
         super().__setattr__(name, value)
         if name == "_cos_cached":  # A subclass may make its own.
             self._serves = ANY
