@@ -17,11 +17,11 @@ import probe_diffusers as probe
 
 from ropekit import Rope
 from ropekit.config._arguments import read_arguments
+from ropekit.config._checks import looks_positional
 from ropekit.config._formats.diffusers import SPELLINGS, SPLITS, read_class
 from ropekit.config._layers import split_layers
 from ropekit.config._source import load
 from ropekit.config._table import ALL_LAYERS, DiffusersClass
-from ropekit.config._unused import looks_positional
 
 Row = dict[str, Any]
 

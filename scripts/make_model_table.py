@@ -1,4 +1,4 @@
-"""Write src/ropekit/config/model_types.jsonl from the installed transformers.
+"""Write src/ropekit/config/model_types.jsonl from the installed transformers and from known_models.py.
 
 Run `python scripts/make_model_table.py` after upgrading transformers, then the config tests.
 """
@@ -13,17 +13,16 @@ from typing import Any
 
 import torch
 import transformers
+from known_models import ADDITIONS, ARCHITECTURES, COPIES, CORRECTIONS, FAMILIES, MODEL_TYPES, OTHER_NAMES, Row
 from probe_transformers import make_config, measure, rope_blocks, rotary_module, rotates, text_model_types
 from transformers import CONFIG_MAPPING
 
 from ropekit import axes
+from ropekit.config._checks import looks_positional
 from ropekit.config._formats.transformers import TEXT_KEYS
 from ropekit.config._layers import SHAPE_KEYS
 from ropekit.config._model import SPELLINGS, WITHOUT_ROPE, with_usual_names
 from ropekit.config._table import ALL_LAYERS, LayerRule
-from ropekit.config._unused import looks_positional
-
-Row = dict[str, Any]
 
 TABLE = Path(__file__).parents[1] / "src/ropekit/config/model_types.jsonl"
 DEFAULT_KEYS = (
@@ -42,63 +41,12 @@ YARN = {
     "mscale_all_dim": 1.0,
 }
 
-# Models that ship their code with their weights, from that code. _families.py reads their own keys.
-REMOTE_CODE: dict[str, Row] = {
-    "baichuan": {"pairing": "half"},
-    "bailing_moe": {"pairing": "half"},
-    "chatglm": {"pairing": "interleaved", "layers": {ALL_LAYERS: {"fallback": {"partial_rotary_factor": 0.5}}}},
-    "deepseek": {"pairing": "half"},
-    "internlm2": {"pairing": "half"},
-    "kimi_k2": {"pairing": "interleaved", "softmax": True, "defaults": {"qk_rope_head_dim": 64}},
-    "kimi_vl": {"text": "deepseek_v3", "text_is_fixed": True},
-    "llada": {"pairing": "half"},
-    "mimo": {"pairing": "half"},
-    "minicpm": {"pairing": "half"},
-    "minicpmo": {"pairing": "half", "text": "minicpm"},
-    "minicpmv": {"pairing": "half", "text": "minicpm"},
-    "molmo": {"pairing": "half"},
-    "nemotron-nas": {"pairing": "half"},
-    "openelm": {"pairing": "half"},
-    "orion": {"pairing": "half"},
-    "phi3_v": {"pairing": "half", "defaults": {"original_max_position_embeddings": 4096}},
-    "phi3small": {"pairing": "half", "layers": {ALL_LAYERS: {"fallback": {"rope_theta": 1e6}}}},
-    "qwen": {"pairing": "half", "defaults": {"head_dim": 128, "use_dynamic_ntk": True}},
-}
-# Names under which models were published before transformers took them in.
-EARLIER_NAMES = {
-    "ernie4_5_moe_vl": "ernie4_5_vl_moe_text",
-    "exaone4_5_text": "exaone4",
-    "phi4mm": "phi4_multimodal",
-    "stablelm_epoch": "stablelm",
-}
-# More defaults. A key that has its default is never named as unused.
-MORE_DEFAULTS: dict[str, Row] = {
-    # In published configs, with the only value that the type's code has.
-    "ernie4_5_vl_moe_text": {"rope_3d": True, "freq_allocation": 20},
-    "step3p5": {"yarn_only_types": ["full_attention"]},
-    # The model withholds the tables, which probing one attention layer cannot show.
-    **{name: {WITHOUT_ROPE: ["full_attention"]} for name in ("lara_mini", "muse_glimmer_text", "muse_spark_text")},
-    "kolibri1_1": {WITHOUT_ROPE: ["indexed_attention"]},  # That layer cannot run alone.
-}
-# What probing a config class cannot show: (model type, layer type) -> fields of its rule.
-CORRECTIONS: dict[tuple[str, str], Row] = {
-    # The class consumes rope_theta for the full layers first, but the model has one base.
-    ("olmo3", "sliding_attention"): {"theta_key": "rope_theta"},
-    # The published config's keys. The default share is in the modeling file.
-    ("mimo_v2_flash", "full_attention"): {
-        "theta_key": "rope_theta",
-        "fallback": {"rope_theta": 5e6, "partial_rotary_factor": 0.334},
-    },
-    ("mimo_v2_flash", "sliding_attention"): {
-        "theta_key": "swa_rope_theta",
-        "fallback": {"partial_rotary_factor": 0.334},
-    },
-}
-
 
 def make_rows() -> list[Row]:
-    rows = REMOTE_CODE | {name: {"renamed_to": later} for name, later in EARLIER_NAMES.items()}
+    rows = MODEL_TYPES | ARCHITECTURES | {name: {"renamed_to": later} for name, later in OTHER_NAMES.items()}
     rows |= {name: text_row(name) for name in text_model_types()}
+    rows |= {name: rows[other] for name, other in COPIES.items()}
+    rows |= {name: rows[name] | {"family": family} for family, names in FAMILIES.items() for name in names}
     while wrappers := {name: row for name in CONFIG_MAPPING if name not in rows and (row := wrapper_row(name, rows))}:
         rows |= wrappers
     return [{"type": name} | row for name, row in sorted(rows.items())]
@@ -126,23 +74,27 @@ def text_row(name: str) -> Row:
     first, partner = (scores - scores.diag().diag()).nonzero()[0].tolist()
     layout, sections = mrope(config, layer_type, interleaved=partner == first + 1)
     layers = {layer or ALL_LAYERS: layer_rule(name, layer, sections) for layer in sorted(rope_blocks(config))}
+    additions = dict(ADDITIONS.get(name, {}))
+    more = additions.pop("defaults", {})
     row = {
         "pairing": "interleaved" if partner == first + 1 else "half",
         "trailing": first > 0,
         "backwards": bool(scores[first, partner] < 0),
         "softmax": scales_softmax(name, layer_type),
         "layout": layout,
-        "defaults": defaults(name) | (MORE_DEFAULTS.get(name) or without_rope(config)),
+        "defaults": defaults(name) | more | ({} if WITHOUT_ROPE in more else without_rope(config)),
         "layers": None if layers == {ALL_LAYERS: {}} else layers,
     }
-    return {key: value for key, value in row.items() if value}
+    return {key: value for key, value in row.items() if value} | additions
 
 
 def defaults(name: str) -> Row:
     fields = {field.name: field.default for field in dataclasses.fields(CONFIG_MAPPING[name])}
     spellings = {key for usual in DEFAULT_KEYS for key in SPELLINGS.get(usual, [usual])}
     stated = with_usual_names({key: value for key, value in fields.items() if key in spellings})
-    return {key: stated[key] for key in DEFAULT_KEYS if isinstance(stated.get(key), int)}
+    # A class with such a field saves it beside a block that has another base.
+    bases = {key: fields[key] for key in THETA_KEYS if isinstance(fields.get(key), int | float)}
+    return {key: stated[key] for key in DEFAULT_KEYS if isinstance(stated.get(key), int)} | bases
 
 
 def without_rope(config: Any) -> Row:

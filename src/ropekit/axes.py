@@ -23,14 +23,14 @@ def chunked(sections: Sequence[int]) -> tuple[int, ...]:
 
 
 def interleaved(sections: Sequence[int]) -> tuple[int, ...]:
-    """The axes take turns, as in Qwen3-VL. Axis 0 gets the turns of any axis whose section is used up.
+    """The axes alternate, as in Qwen3-VL. Axis 0 gets the pairs of any axis whose section is used up.
 
     >>> interleaved([3, 1, 1])
     (0, 1, 2, 0, 0)
     """
     sizes = _sizes("sections", sections)
-    turns = (divmod(pair, len(sizes)) for pair in range(sum(sizes)))
-    return tuple(axis if turn < sizes[axis] else 0 for turn, axis in turns)
+    places = (divmod(pair, len(sizes)) for pair in range(sum(sizes)))
+    return tuple(axis if taken < sizes[axis] else 0 for taken, axis in places)
 
 
 def spatial_first(sections: Sequence[int]) -> tuple[int, ...]:

@@ -118,8 +118,8 @@ class DynamicNTK(Scaling):
 class Yarn(Scaling):
     """YaRN: slow frequencies are divided by `factor`, fast ones are kept, and a ramp joins them.
 
-    The ramp runs from the pair that turns `beta_fast` times over the original length to the one that
-    turns `beta_slow` times; `truncate` widens it to whole pairs. With ``m(s) = 1 + 0.1 * s * ln(factor)``,
+    The ramp runs from the pair that makes `beta_fast` full circles over the original length to the one that
+    makes `beta_slow`; `truncate` widens it to whole pairs. With ``m(s) = 1 + 0.1 * s * ln(factor)``,
     cos and sin are multiplied by `attention_factor`, by default ``m(mscale) / m(mscale_all_dim)``, and
     the Rope's ``softmax_factor`` is ``m(mscale_all_dim) ** 2``, as in DeepSeek's models.
     """
@@ -149,8 +149,8 @@ class Yarn(Scaling):
         if base <= 1:
             raise ValueError(f"Yarn needs a base above 1, got {base}")
         start, end = (
-            pairs * math.log(self.original_max_position_embeddings * fastest / (turns * math.tau), base)
-            for turns in (self.beta_fast, self.beta_slow)
+            pairs * math.log(self.original_max_position_embeddings * fastest / (circles * math.tau), base)
+            for circles in (self.beta_fast, self.beta_slow)
         )
         if self.truncate:
             start, end = math.floor(start), math.ceil(end)
@@ -254,9 +254,9 @@ class _PerPair(Scaling):
 
 @dataclass(frozen=True)
 class Llama3(Scaling):
-    """Llama 3.1's scaling, by how often a pair turns over the original length.
+    """Llama 3.1's scaling, by how many full circles a pair makes over the original length.
 
-    Below `low_freq_factor` turns a frequency is divided by `factor`, above `high_freq_factor` it is
+    Below `low_freq_factor` circles a frequency is divided by `factor`, above `high_freq_factor` it is
     kept, and between them the two are blended.
     """
 
@@ -279,15 +279,15 @@ class Llama3(Scaling):
         return tuple(_blend(freq, self.factor, self._share(freq)) for freq in inv_freq)
 
     def _share(self, freq: float) -> float:
-        turns = self.original_max_position_embeddings * abs(freq) / math.tau
+        circles = self.original_max_position_embeddings * abs(freq) / math.tau
         if self.high_freq_factor == self.low_freq_factor:  # Llama 4: a step, not a ramp
-            return float(turns < self.low_freq_factor)
-        return (self.high_freq_factor - turns) / (self.high_freq_factor - self.low_freq_factor)
+            return float(circles < self.low_freq_factor)
+        return (self.high_freq_factor - circles) / (self.high_freq_factor - self.low_freq_factor)
 
 
 @dataclass(frozen=True)
 class Proportional(Scaling):
-    """Gemma 4's scaling: the fastest `partial_rotary_factor` of the pairs turn, divided by `factor`.
+    """Gemma 4's scaling: the fastest `partial_rotary_factor` of the pairs rotate, divided by `factor`.
 
     The others get frequency zero. Unlike a smaller ``rotary_dim``, this keeps the whole head's
     frequencies and pairs.
@@ -304,8 +304,8 @@ class Proportional(Scaling):
             raise ValueError(f"Proportional: partial_rotary_factor must be at most 1, got {self.partial_rotary_factor}")
 
     def _scale(self, inv_freq: Sequence[float], base: float) -> tuple[float, ...]:
-        turning = int(self.partial_rotary_factor * len(inv_freq))
-        return tuple(freq / self.factor if i < turning else 0.0 for i, freq in enumerate(inv_freq))
+        rotating = int(self.partial_rotary_factor * len(inv_freq))
+        return tuple(freq / self.factor if i < rotating else 0.0 for i, freq in enumerate(inv_freq))
 
 
 def _blend(freq: float, factor: float, share: float) -> float:

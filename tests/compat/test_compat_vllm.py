@@ -235,12 +235,6 @@ def test_get_rope_refuses_what_it_cannot_build(parameters, error, message):
         vllm.get_rope(16, 8, rope_parameters=parameters)
 
 
-def test_get_rope_names_keys_that_it_does_not_read():
-    for _ in range(2):
-        with pytest.warns(UserWarning, match=r"does not read \['factor'\]"):
-            vllm.get_rope(16, 8, rope_parameters={"factor": 3.0})
-
-
 @pytest.mark.parametrize("context", [lambda: torch.device("meta"), torch.inference_mode])
 def test_a_layer_keeps_its_table_however_its_model_was_built(context, monkeypatch):
     monkeypatch.setattr(vllm._factory, "_built", {})

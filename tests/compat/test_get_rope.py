@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from ropekit import Rope
 from ropekit.compat.vllm import get_rope
 
 pytestmark = pytest.mark.filterwarnings("error")
@@ -59,3 +60,48 @@ def test_dynamic_ntk_starts_at_the_trained_length(served, stretch):
 def test_apply_yarn_scaling_false(keys, scale):
     block = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8, "apply_yarn_scaling": False}
     assert get_rope(4, 32, rope_parameters=block | keys).cos_sin_cache[0, 0] == scale
+
+
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 8}
+LONGROPE = {"rope_type": "longrope", "short_factor": [1] * 4, "long_factor": [2] * 4}
+LONGROPE |= {"original_max_position_embeddings": 8}
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        YARN | {"attn_factor": 0.8, "extrapolation_factor": 1, "finetuned": True},
+        YARN | {"attn_factor": 0.8, "mscale": 0.7, "mscale_all_dim": 1.2},
+        YARN | {"rope_type": "deepseek_yarn", "type": "yarn", "attn_factor": 0.8},
+        YARN | {"rope_type": "deepseek_yarn", "attention_factor": 1.5, "truncate": False},
+        LONGROPE | {"attention_factor": 1.5},
+        LONGROPE | {"factor": 16},
+        {"rope_type": "proportional", "factor": 4, "partial_rotary_factor": 0.5},
+        {"rope_type": "dynamic", "alpha": 100, "factor": 1, "beta_fast": 32, "mscale": 1},
+        {"rope_type": "dynamic", "factor": 2, "original_max_position_embeddings": 32},
+        {"rope_type": "linear", "factor": 2, "original_max_position_embeddings": 8},
+    ],
+)
+def test_a_block_means_what_it_means_in_a_config(block):
+    config = {"model_type": "llama", "head_dim": 8, "max_position_embeddings": 32, "rope_parameters": block}
+    expected = torch.cat(Rope.from_config(config).for_length(32).cos_sin(torch.arange(32), F64), -1)
+    torch.testing.assert_close(get_rope(8, 32, rope_parameters=block, dtype=F64).cos_sin_cache[:32], expected)
+
+
+@pytest.mark.parametrize(
+    ("block", "named"),
+    [
+        ({"factor": 3.0}, "factor"),
+        (BLOCK | {"attn_factor": 2}, "attn_factor"),
+        (BLOCK | {"mrope_section": [2, 1, 1]}, "mrope_section"),
+        (BLOCK | {"type": "dynamic"}, "'linear' and type 'dynamic'"),
+        (HALF | {"rope_dim": 2}, "rope_dim 2 and partial_rotary_factor"),
+        (YARN | {"extrapolation_factor": 2}, "extrapolation_factor"),
+        (YARN | {"attn_factor": 2, "attention_factor": 3}, "attn_factor"),
+        (YARN | {"rope_type": "dynamic"}, "original_max_position_embeddings"),
+    ],
+)
+def test_a_key_that_cannot_be_applied_is_refused_every_time(block, named):
+    for _ in range(2):
+        with pytest.raises(ValueError, match=named):
+            get_rope(8, 32, rope_parameters=block)

@@ -3,7 +3,6 @@
 import copy
 import subprocess
 import sys
-import warnings
 
 import pytest
 
@@ -11,7 +10,7 @@ from ropekit import Rope, axes
 from ropekit.config import Settings, layer_types, read_config
 from ropekit.scaling import DynamicNTK, Linear, Llama3, LongRope, Ntk, Yarn
 
-pytestmark = pytest.mark.filterwarnings("error:ropekit")
+pytestmark = pytest.mark.filterwarnings("error")
 
 ORIGINAL = "original_max_position_embeddings"
 LLAMA = {"model_type": "llama", "hidden_size": 1024, "num_attention_heads": 8, "max_position_embeddings": 8192}
@@ -242,52 +241,6 @@ def test_errors_name_the_cause(config, named):
         Rope.from_config(config)
 
 
-@pytest.mark.parametrize(
-    ("config", "named"),
-    [
-        *(
-            (model(**{key: block | {"beta_fsat": 8}}), "beta_fsat")
-            for key in ("rope_scaling", "rope_parameters")
-            for block in ({}, {"type": "linear", "factor": 2}, YARN, LLAMA3, SU | {ORIGINAL: 2048})
-        ),
-        (model(rope_scaling={"type": "default", "factor": 2}), "does not use.*factor"),
-        (model(rope_scaling=YARN | {"attn_factor": 0.9}), "attn_factor"),
-        (model(rope_scaling=YARN | {"type": "linear"}), "'yarn' and type 'linear'"),
-        (model(rope_scaling={"type": "yarn", "factor": 2}), f"no {ORIGINAL}"),
-        (model(rope_scaling={"type": "yarn", ORIGINAL: 2048}), "no factor"),
-        (model(rope_theta=5e5, rope_parameters={"rope_theta": 1e6}), "rope_theta is 500000"),
-        (model("gpt_oss", rope_parameters={"rope_theta": 1e5}), "no rope_type.*'yarn'"),
-        (model(rope_interleaved=True), "rope_interleaved"),
-        (model(rope_parameters={"type": "linear", "factor": 2}, rope_scaling=YARN), "disagree on factor"),
-        (model(rope_parameters={"rope_theta": 5e5}, rope_scaling={"rope_theta": 1e6}), "disagree on rope_theta"),
-        (model("nomic_bert", rotary_scaling_factor=2), "rotary_scaling_factor"),
-        (model("minimax_m3_vl_text", rotary_dim=32), "rotary_dim is 32"),
-        ({"model_type": "llava", "text_config": LLAMA, "rope_scaling": YARN}, "top-level rope_scaling"),
-    ],
-)
-def test_warnings_name_the_key_and_point_at_the_caller(config, named):
-    with pytest.warns(UserWarning, match=named) as caught:
-        Rope.from_config(config)
-    assert caught[0].filename == __file__
-
-
-def test_an_unknown_type_names_what_it_assumes_and_skips():
-    with pytest.warns(UserWarning) as caught:
-        Rope.from_config(model("novel", rope_style="wide"), pairing="half")
-    assert ["no rope_theta" in str(caught[0].message), "'rope_style'" in str(caught[1].message)] == [True, True]
-
-
-def test_an_unknown_types_mrope_layout_is_named_as_a_guess():
-    config = model("novel", rope_theta=1e4, rope_scaling={"mrope_section": [22, 22, 20]})
-    with pytest.warns(UserWarning, match="layout of model_type 'novel' is unknown"):
-        assert arguments(config, pairing="half")["axes"] == axes.chunked([22, 22, 20])
-
-
-def test_mla_keys_left_in_a_model_without_mla_are_not_used():
-    with pytest.warns(UserWarning, match="qk_rope_head_dim is not used"):
-        assert read_config(model(qk_rope_head_dim=64)) == read_config(LLAMA)
-
-
 def test_modernberts_null_local_base_is_its_global_one():
     config = model("modernbert", global_rope_theta=5e4)
     assert arguments(config, layer_type="sliding_attention")["base"] == 1e4
@@ -348,16 +301,21 @@ def corruptions(config):
         model("deepseek_v4", head_dim=512, qk_rope_head_dim=64, rope_scaling=YARN),
         model("dbrx", attn_config={"rope_theta": 5e5, "kv_n_heads": 2}),
         model("gemma4_text", global_head_dim=512),
+        model("flint", layer_types=["full_attention"], no_rope_layer_indices=[1], architectures=["DFlashDraftModel"]),
+        model("k2_horizon", rope_theta=100, rope_head_dim=128),
+        model("laguna", rope_parameters=YARN, swa_rope_parameters={"rope_theta": 100}),
+        model("lfm3", rope_parameters={"full_attention": {"partial_rotary_factor": 0.5}}),
+        model("nemotron-nas", block_configs=[], position_embedding_type="rope"),
+        model("minicpm3", qk_rope_head_dim=8, head_dim=16, partial_rotary_factor=0.5, rotary_dim=8),
+        STEP | {"yarn_only_types": [], "use_rope_layers": [], "attention_other_setting": {"attention_type": "x"}},
     ],
     ids=lambda config: config["model_type"],
 )
 def test_junk_in_any_key_gives_a_value_error_or_finite_frequencies(config):
     layer_type = next(iter(layer_types(config)), None)
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for corrupted in corruptions(config):
-            try:
-                rope = Rope.from_config(corrupted, layer_type=layer_type).for_length(5000)
-            except ValueError:
-                continue
-            assert rope.inv_freq.isfinite().all(), corrupted
+    for corrupted in corruptions(config):
+        try:
+            rope = Rope.from_config(corrupted, layer_type=layer_type).for_length(5000)
+        except ValueError:
+            continue
+        assert rope.inv_freq.isfinite().all(), corrupted

@@ -2,7 +2,6 @@
 
 import json
 import math
-import warnings
 
 import pytest
 
@@ -10,7 +9,7 @@ from ropekit import Rope, axes
 from ropekit.config import layer_types, read_config
 from ropekit.scaling import Linear, Llama3, Yarn
 
-pytestmark = pytest.mark.filterwarnings("error:ropekit")
+pytestmark = pytest.mark.filterwarnings("error")
 
 META = {"dim": 4096, "n_layers": 32, "n_heads": 32, "multiple_of": 256}
 SCALED = META | {"rope_theta": 5e5, "use_scaled_rope": True}
@@ -143,10 +142,10 @@ def test_refusals_that_a_pairing_does_not_lift(config, named):
         (META | {"inter_dim": 64, "qk_rope_head_dim": 64}, "no rope_theta"),
     ],
 )
-def test_an_unknown_format_is_refused_and_a_pairing_alone_leaves_a_warning(config, named):
+def test_an_unknown_format_is_refused_and_a_pairing_alone_is_not_enough(config, named):
     with pytest.raises(ValueError, match="pairing="):
         Rope.from_config(config)
-    with pytest.warns(UserWarning, match=named):
+    with pytest.raises(ValueError, match=named):
         Rope.from_config(config, pairing="interleaved")
 
 
@@ -207,12 +206,10 @@ JUNK = [None, True, -1, 0, 0.3, 3, 10**400, 1e-320, math.nan, "", "x", [], [[]],
 @pytest.mark.parametrize("config", [LLAMA_4, MISTRAL_YARN, FLUX, WAN, COSMOS, KANDINSKY, COSMOS_3])
 def test_junk_in_any_key_gives_a_value_error_or_finite_frequencies(config):
     inner = [(key, own) for key, value in config.items() if isinstance(value, dict) for own in value]
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        for junk in JUNK:
-            for change in [{key: junk} for key in config] + [{key: config[key] | {own: junk}} for key, own in inner]:
-                try:
-                    rope = Rope.from_config(config | change)
-                except ValueError:
-                    continue
-                assert rope.inv_freq.isfinite().all(), change
+    for junk in JUNK:
+        for change in [{key: junk} for key in config] + [{key: config[key] | {own: junk}} for key, own in inner]:
+            try:
+                rope = Rope.from_config(config | change)
+            except ValueError:
+                continue
+            assert rope.inv_freq.isfinite().all(), change

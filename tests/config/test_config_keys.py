@@ -1,14 +1,17 @@
-"""No key that bears on positions is dropped in silence, and harmless ones stay quiet."""
+"""No key that bears on positions is dropped, nothing is guessed, and harmless keys do no harm."""
+
+import re
 
 import pytest
 
 from ropekit import Rope
-from ropekit.config import read_config
-from ropekit.scaling import DynamicNTK, Yarn
+from ropekit.config import layer_types, read_config
+from ropekit.scaling import DynamicNTK, Linear, Yarn
 
-pytestmark = pytest.mark.filterwarnings("error:ropekit")
+pytestmark = pytest.mark.filterwarnings("error")
 
 LLAMA = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 4, "rope_theta": 5e5}
+LLAMA |= {"max_position_embeddings": 4096}
 YARN = {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 64}
 DYNAMIC = {"rope_type": "dynamic", "factor": 2}
 NOMIC = {"model_type": "nomic_bert", "n_embd": 64, "n_head": 4, "n_positions": 8192, "max_trained_positions": 1024}
@@ -59,7 +62,7 @@ def test_apply_yarn_scaling_false_also_leaves_the_softmax_alone():
     "config",
     [
         model("baichuan", hidden_size=5120, num_attention_heads=40, max_position_embeddings=4096),
-        model("baichuan", model_max_length=4096),
+        model("baichuan", model_max_length=4096, max_position_embeddings=None),
         model("llada", rope=False, alibi=True),
     ],
 )
@@ -90,6 +93,7 @@ STRAYS = {
     "yarn_original_max_position_embeddings": 32,
     "is_neox_style": False,
 }
+NEVER_SETTLED = ("use_rope", "alibi", "position_embedding_type", "no_rope_layers")
 LEVELS = {
     "top": lambda keys: LLAMA | keys,
     "text_config": lambda keys: {"model_type": "llava", "text_config": LLAMA | keys},
@@ -102,42 +106,156 @@ LEVELS = {
 
 
 @pytest.mark.parametrize("level", LEVELS)
-def test_a_stray_key_is_named_at_every_level(level):
+def test_a_stray_key_is_refused_at_every_level_until_the_argument_that_it_names_is_passed(level):
+    clean = read_config(LEVELS[level]({}))
     for key, value in STRAYS.items():
-        with pytest.warns(UserWarning, match=key) as caught:
-            settings = read_config(LEVELS[level]({key: value}))
-        assert (len(caught), caught[0].filename) == (1, __file__)
-        assert settings == read_config(LEVELS[level]({}))
+        with pytest.raises(ValueError, match=key) as caught:
+            read_config(LEVELS[level]({key: value}))
+        named = re.findall(r"pass (\w+)=", str(caught.value))
+        assert bool(named) != (key in NEVER_SETTLED), key
+        for name in named:
+            given = {name: clean.arguments[name] or {"inv_freq": (1.0,) * 8}.get(name)}
+            assert read_config(LEVELS[level]({key: value}), **given) == read_config(LEVELS[level]({}), **given)
+
+
+LINEAR = {"type": "linear", "factor": 4}
+SECTIONS = {"mrope_section": [4, 2, 2]}
+NESTED = {"full_attention": LINEAR | {"rope_theta": 100}, "sliding_attention": {"rope_theta": 100}}
+SETTLED = {"base": 7, "scaling": Linear(3), "rotary_dim": 16, "pairing": "half", "axes": None, "head_dim": 16}
+SETTLED |= {"inv_freq": (0.5,) * 8, "rotary_start": 0}
+
+
+def beside(**keys):
+    return {"model_type": "llava", "text_config": LLAMA} | keys
 
 
 @pytest.mark.parametrize(
-    ("config", "named"),
+    ("config", "named", "argument"),
     [
-        *(
-            ({"model_type": "llava", "text_config": LLAMA, key: value}, f"top-level {key} is not used.*text_config")
-            for key, value in [
-                ("rope_parameters", YARN),
-                ("rope_parameters", {"rope_theta": 100}),
-                ("rope_theta", 100),
-                ("partial_rotary_factor", 0.5),
-            ]
-        ),
-        ({"_class_name": "FluxTransformer2DModel", "rope_theta": 100}, "rope_theta.*does not take it"),
-        ({"_class_name": "FluxTransformer2DModel", "rope_scaling": YARN}, "rope_scaling.*does not take it"),
-        ({"dim": 64, "n_heads": 4, "rope_twist": 2}, "rope_twist"),
-        ({"dim": 64, "n_heads": 4, "yarn": YARN | {"gamma": 2}}, "gamma"),
-        ({"dim": 64, "n_heads": 4, "yarn": YARN, "use_scaled_rope": True}, "use_scaled_rope"),
-        ({"dim": 64, "n_heads": 4, "head_dim": 16, "hidden_dim": 64}, "no rope_theta; 1000000 is used"),
-        (LLAMA | {"rope_parameters": {"interleaved": True}}, "'interleaved' is not used"),
-        (LLAMA | {"layer_rope_theta": 100}, "layer_rope_theta"),
-        (model("cohere", rope_traditional=False), "rope_traditional"),
-        (model("ernie4_5_moe_vl", head_dim=128, freq_allocation=10), "freq_allocation"),
-        (NOMIC | {"rotary_scaling_factor": 3, "rope_parameters": DYNAMIC}, "rotary_scaling_factor"),
+        # Keys that are read elsewhere.
+        (beside(rope_parameters=YARN), "rope_parameters.*beside text_config", "scaling"),
+        (beside(rope_scaling={"rope_theta": 100}), "rope_theta of rope_scaling", "base"),
+        (beside(rope_theta=100), "rope_theta", "base"),
+        (beside(partial_rotary_factor=0.5), "partial_rotary_factor", "rotary_dim"),
+        ({"_class_name": "FluxTransformer2DModel", "rope_theta": 100}, "rope_theta.*does not take it", "base"),
+        ({"_class_name": "FluxTransformer2DModel", "rope_scaling": YARN}, "rope_scaling.*does not take it", "scaling"),
+        ({"dim": 64, "n_heads": 4, "rope_twist": 2}, "rope_twist", "inv_freq"),
+        ({"dim": 64, "n_heads": 4, "yarn": YARN | {"gamma": 2}}, "gamma", "scaling"),
+        ({"dim": 64, "n_heads": 4, "yarn": YARN, "use_scaled_rope": True}, "use_scaled_rope", "scaling"),
+        (LLAMA | {"rope_parameters": {"interleaved": True}}, "interleaved", "axes"),
+        (LLAMA | {"layer_rope_theta": 100}, "layer_rope_theta", "base"),
+        (LLAMA | {"qk_rope_head_dim": 8}, "qk_rope_head_dim", "head_dim"),
+        (model("gemma4_text", head_dim=16), "rope_theta", "base"),
+        (model("cohere", rope_traditional=False), "rope_traditional", "pairing"),
+        (model("chatglm", original_rope=False), "original_rope", "pairing"),
+        (model("ernie4_5_moe_vl", head_dim=128, freq_allocation=10), "freq_allocation", "inv_freq"),
+        # Keys that the rope type does not have.
+        (LLAMA | {"rope_scaling": YARN | {"beta_fsat": 8}}, "beta_fsat", "scaling"),
+        (LLAMA | {"rope_scaling": YARN | {"extrapolation_factor": 2}}, "extrapolation_factor", "scaling"),
+        (LLAMA | {"rope_scaling": YARN | {"mscale": 0.7}}, "mscale", "scaling"),
+        (LLAMA | {"rope_parameters": LINEAR | {"attn_factor": 2}}, "attn_factor", "scaling"),
+        (LLAMA | {"rope_scaling": {"type": "default", "factor": 2}}, "factor", "scaling"),
+        (LLAMA | {"rope_theta": 100, "rope_parameters": NESTED | {"beta_fast": 3}}, "beta_fast", "scaling"),
+        # Keys that disagree.
+        (LLAMA | {"rope_parameters": {"rope_theta": 100}}, "rope_theta", "base"),
+        (LLAMA | {"rope_theta": 1e4, "rope_parameters": {"rope_theta": 100}}, "rope_theta", "base"),
+        (LLAMA | {"rotary_emb_base": 100}, "rotary_emb_base", "base"),
+        (LLAMA | {"rope_parameters": NESTED}, "rope_theta", "base"),
+        (model("dbrx", attn_config={"rope_theta": 100}), "rope_theta.*attn_config", "base"),
+        (model("chatglm", rope_ratio=2), "rope_theta", "base"),
+        (model("openelm", rope_freq_constant=100), "rope_freq_constant", "base"),
+        (LLAMA | {"rotary_pct": 0.5, "partial_rotary_factor": 0.25}, "rotary_pct", "rotary_dim"),
+        (LLAMA | {"rotary_dim": 4, "partial_rotary_factor": 0.5}, "rotary_dim and partial_rotary_factor", "rotary_dim"),
+        (model("minimax_m3_vl_text", rotary_dim=32), "rotary_dim", "rotary_dim"),
+        (model("deepseek_v3", partial_rotary_factor=0.5), "partial_rotary_factor", "rotary_dim"),
+        (LLAMA | {"head_dim": 16, "kv_channels": 32}, "kv_channels", "head_dim"),
+        (LLAMA | {"n_head": 2}, "n_head", "head_dim"),
+        (LLAMA | {"rope_scaling": YARN | {"type": "linear"}}, "'yarn' and type 'linear'", "scaling"),
+        (LLAMA | {"rope_scaling": YARN | {"attn_factor": 2, "attention_factor": 3}}, "attn_factor", "scaling"),
+        (LLAMA | {"rope_scaling": YARN, "original_max_position_embeddings": 32}, "original_max", "scaling"),
+        (LLAMA | {"rope_scaling": DYNAMIC | {"original_max_position_embeddings": 32}}, "original_max", "scaling"),
+        (LLAMA | {"rope_parameters": LINEAR, "rope_scaling": YARN}, "rope_parameters", "scaling"),
+        (LLAMA | {"rope_parameters": LINEAR, "rope_scaling": {"type": "default"}}, "rope_parameters", "scaling"),
+        (model("gemma3_text", rope_theta=100, rope_parameters=NESTED, rope_scaling=DYNAMIC), "rope_param", "scaling"),
+        (NOMIC | {"rotary_scaling_factor": 3, "rope_parameters": DYNAMIC}, "rotary_scaling_factor", "scaling"),
+        (model("qwen2_vl", rope_scaling=SECTIONS | {"mrope_interleaved": True}), "mrope_interleaved", "axes"),
+        # What would be a guess.
+        (LLAMA | {"rope_scaling": SECTIONS}, "layout of mrope_section", "axes"),
+        ({"model_type": "molmo", "head_dim": 16}, "no rope_theta", "base"),
+        ({"dim": 64, "n_heads": 4, "head_dim": 16, "hidden_dim": 64}, "no rope_theta", "base"),
+        (model("qwen3", head_dim=None), "head_dim is null", "head_dim"),
+        (model("deepseek_v3", rope_interleave=None), "rope_interleave is null", "pairing"),
     ],
 )
-def test_keys_that_are_read_elsewhere_are_named_where_they_are_not(config, named):
-    with pytest.warns(UserWarning, match=named):
-        read_config(config)
+def test_a_doubt_raises_until_the_argument_that_it_names_settles_it(config, named, argument):
+    layer_type = (layer_types(config) or [None])[0] if "gemma" in str(config) or "full_" in str(config) else None
+    with pytest.raises(ValueError, match=f"{named}.*{argument}="):
+        read_config(config, layer_type=layer_type)
+    settled = read_config(config, layer_type=layer_type, **{argument: SETTLED[argument]})
+    assert settled.arguments[argument] == SETTLED[argument]
+    other = "base" if argument == "pairing" else "pairing"
+    with pytest.raises(ValueError, match=named):
+        read_config(config, layer_type=layer_type, **{other: SETTLED[other]})
+
+
+@pytest.mark.parametrize(
+    ("keys", "named"),
+    [
+        ({}, "no rope_theta.*base="),
+        ({"rope_theta": 9, "rope_scaling": SECTIONS}, "axes="),
+        ({"rope_theta": 9, "patch_size": 2}, "axes="),
+        ({"rope_theta": 9, "rope_scaling": {"type": "yarn", "factor": 2}}, "original_max_position_embeddings"),
+    ],
+)
+def test_nothing_is_assumed_of_an_unknown_type(keys, named):
+    with pytest.raises(ValueError, match=named):
+        read_config({"model_type": "novel", "head_dim": 16, "max_position_embeddings": 64} | keys, pairing="half")
+
+
+@pytest.mark.parametrize(
+    ("name", "keys", "powers"),
+    [
+        ("llama", {}, (1, 0)),
+        ("llama", {"apply_yarn_scaling": False}, (0, 0)),
+        ("deepseek_v3", {"mscale": 1, "mscale_all_dim": 1}, (0, 2)),
+    ],
+)
+def test_attn_factor_multiplies_yarns_own(name, keys, powers):
+    rope = Rope.from_config(model(name, rope_scaling=YARN | keys | {"attn_factor": 0.8}))
+    assert rope.attention_factor == pytest.approx(0.8 * 1.138629436 ** powers[0])
+    assert rope.softmax_factor == pytest.approx(1.138629436 ** powers[1])
+
+
+@pytest.mark.parametrize(
+    "name", ["llama", "mixtral", "gpt_neox", "phi3", "deepseek_v4", "gemma3_text", "qwen2_vl_text"]
+)
+def test_a_null_counts_as_absent(name):
+    keys = ("rope_theta", "partial_rotary_factor", "rope_scaling", "rope_parameters", "max_position_embeddings")
+    keys += ("hidden_size", "num_attention_heads", "qk_rope_head_dim", "original_max_position_embeddings")
+    config = {"model_type": name}
+    for layer in layer_types(config) or [None]:
+        for key in (*keys, "layer_types", "per_layer_config", "rope_local_base_freq", "architectures"):
+            assert read_config(config | {key: None}, layer_type=layer) == read_config(config, layer_type=layer), key
+
+
+def test_a_null_in_a_block_in_a_layer_or_in_a_held_model_counts_as_absent():
+    nulls = dict.fromkeys(["attention_factor", "attn_factor", "mscale", "rope_theta"])
+    v4 = [{"model_type": "deepseek_v4", "rope_scaling": block} for block in (YARN, YARN | nulls)]
+    assert read_config(v4[0], layer_type="compress") == read_config(v4[1], layer_type="compress")
+    assert (
+        read_config(LLAMA | {"head_dim": 8, "per_layer_config": {"0": {"head_dim": None}}}).arguments["head_dim"] == 8
+    )
+    held = {"model_type": "voxtral", "text_config": {"head_dim": None, "rope_theta": None}}
+    assert read_config(held) == read_config(held | {"text_config": {}})
+
+
+def test_a_head_of_mla_with_more_than_the_values_that_rotate():
+    config = model("deepseek_v3", qk_rope_head_dim=8, qk_nope_head_dim=16, kv_lora_rank=32)
+    for size in (8, 24, 40):
+        rope = Rope.from_config(config, head_dim=size)
+        assert (rope.rotary_start, rope.rotary_dim) == (size - 8, 8)
+    with pytest.raises(ValueError, match=r"qk_rope_head_dim.*rotary_start="):
+        Rope.from_config(config, head_dim=12)
 
 
 HARMLESS = {
@@ -164,6 +282,9 @@ HARMLESS = {
     "vision_rope_theta": 100,
     "properties": "many",
     "post_norm": True,
+    "global_view_pos": "head",
+    "mm_newline_position": "grid",
+    "pos_skipping_range": 4096,
 }
 
 

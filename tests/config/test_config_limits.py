@@ -1,6 +1,7 @@
 """Configs and overrides far beyond real use are refused, in messages of a readable length."""
 
 import json
+import tracemalloc
 
 import pytest
 
@@ -19,6 +20,7 @@ def blocks(count):
     ("keys", "named"),
     [
         (blocks(33), "33 layer types, expected at most 32"),
+        ({"rope_scaling": dict.fromkeys(map(str, range(65)), 1)}, "more than 64 keys"),
         (blocks(2) | {"layer_rope_theta": list(range(1, 130))}, "more than 256 kinds of layer"),
         (blocks(5) | {"head_dim": 2**16}, "head_dim adds up to more than 262144"),
     ],
@@ -36,8 +38,8 @@ def test_a_config_at_the_limits_is_read():
 
 def test_many_interleaved_sections_give_one_axis_a_pair():
     block = {"mrope_section": [10**9] * 5000, "mrope_interleaved": True}
-    with pytest.warns(UserWarning, match="does not add up"):
-        assert Rope.from_config(LLAMA | {"head_dim": 2**16, "rope_scaling": block}).axes[4999:5002] == (4999, 0, 1)
+    config = {"model_type": "qwen3_vl_text", "head_dim": 2**16, "rope_scaling": block}
+    assert Rope.from_config(config).axes[4999:5002] == (4999, 0, 1)
 
 
 @pytest.mark.parametrize(
@@ -45,6 +47,7 @@ def test_many_interleaved_sections_give_one_axis_a_pair():
     [
         {"rope_theta": HUGE},
         {"model_type": HUGE},
+        {f"rope_{HUGE}": 2},
         {"layer_types": [0] * 10**5},
         {"rope_scaling": {"type": HUGE}},
         {"rope_scaling": {"type": "linear", "factor": HUGE}},
@@ -57,11 +60,25 @@ def test_errors_are_short(keys):
     assert len(str(caught.value)) < 1000
 
 
-def test_warnings_are_few_and_short():
-    with pytest.warns(UserWarning) as caught:
-        read_config(LLAMA | {f"rope_{HUGE}": 2} | {f"rope_{i}": 2 for i in range(1000)})
-    assert len(caught) == 9 and max(len(str(warning.message)) for warning in caught) < 1000
-    assert "993 more keys are not used" in str(caught[-1].message)
+@pytest.mark.parametrize("place", ["top", "beside", "layer"])
+def test_the_work_is_that_of_the_keys_plus_that_of_the_layers(place):
+    def peak(keys, layers):
+        notes = {f"note_{i}": i for i in range(keys)}
+        config = LLAMA | {"num_attention_heads_per_layer": list(range(1, layers + 1))}
+        config = {
+            "top": config | notes,
+            "beside": {"text_config": config} | notes,
+            "layer": config | blocks(min(layers, 2)) | {"per_layer_config": {"0": notes}},
+        }[place]
+        tracemalloc.start()
+        try:
+            read_config(config)
+            return tracemalloc.get_traced_memory()[1]
+        finally:
+            tracemalloc.stop()
+
+    peak(1, 1)  # The table is loaded once.
+    assert peak(2000, 100) < 1.5 * (peak(2000, 1) + peak(1, 100))
 
 
 def test_json_given_as_a_path_is_not_echoed():

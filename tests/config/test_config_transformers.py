@@ -2,7 +2,6 @@
 
 import copy
 import sys
-import warnings
 from pathlib import Path
 from unittest import mock
 
@@ -11,7 +10,7 @@ import torch
 
 from ropekit import Rope
 from ropekit.config import layer_types, read_config
-from ropekit.config._table import model_types
+from ropekit.config._table import _rows, model_type
 
 transformers = pytest.importorskip("transformers")
 if transformers.__version__ != "5.27.1":
@@ -22,16 +21,12 @@ import make_model_table  # noqa: E402
 import probe_transformers as probe  # noqa: E402
 import tiny_models  # noqa: E402
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore::FutureWarning",
-    "error:ropekit",
-    # Some default configs contradict themselves in ways that their code tolerates.
-    "ignore:ropekit. mrope_section",
-    "ignore:ropekit. rotary_dim is 64, but partial_rotary_factor gives 128",
-)
+pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
 
+KINDS = {name: model_type(name) for name in _rows("model_types.jsonl")}
 TEXT_TYPES = probe.text_model_types()
-WRAPPERS = [name for name, kind in model_types().items() if kind.text and name in transformers.CONFIG_MAPPING]
+WRAPPERS = [name for name, kind in KINDS.items() if kind.text and name in transformers.CONFIG_MAPPING]
+WRAPPERS.remove("glm5_next")  # It has no RoPE.
 # What from_config refuses to guess; test_config.py checks the refusals.
 OVERRIDES = {"hunyuan_vl_text": {"axes": None}, "mistral_large4_text": {"inv_freq": None}}
 YARN = {"rope_type": "yarn", "factor": 8.0, "original_max_position_embeddings": 512}
@@ -40,7 +35,7 @@ YARN |= {"mscale": 0.7, "mscale_all_dim": 1.2}
 NO_YARN = {"codegen", "ernie4_5_vl_moe_text", "esm", "gptj", "recurrent_gemma", "roformer"}
 NO_YARN |= {"cosmos3_edge_text", "phi3", "phi4_multimodal", "phimoe"}
 # Their config classes silently lose a top-level rope_scaling or base, which ropekit honours.
-DROP_OLD_KEYS = {"cohere2_moe", "dots3_note_text", "gpt_neox", "gpt_neox_japanese", "olmo3"}
+DROP_OLD_KEYS = {"beam", "cohere2_moe", "dots3_note_text", "gpt_neox", "gpt_neox_japanese", "olmo3"}
 # What a class insists on before it takes a changed size or a nested config.
 RESIZABLE = [name for name in TEXT_TYPES if name not in ("gradium_phonon_tts", "pocket_tts")]
 NESTED = {
@@ -88,7 +83,7 @@ def yarn_keys(name):
     for layer, block in probe.rope_blocks(config).items():
         kept = () if block["rope_type"] == "proportional" else ("mrope_section", "partial_rotary_factor")
         blocks[layer] = {key: block[key] for key in kept if key in block} | YARN
-    rules = model_types()[name].layers.values()
+    rules = model_type(name).layers.values()
     if name not in DROP_OLD_KEYS and any(rule.scaled for rule in rules):
         bases = {rule.theta_key: 12_345.0 * (i + 1) for i, rule in enumerate(rules)}
         return bases | {"rope_scaling": blocks.get(None, YARN)}
@@ -114,7 +109,7 @@ def test_every_type_with_its_defaults_and_with_yarn(name):
 
 @pytest.mark.parametrize("name", RESIZABLE)
 def test_head_size_follows_the_config_class(name):
-    hidden = model_types()[name].defaults["hidden_size"]
+    hidden = model_type(name).defaults["hidden_size"]
     keys = copy.deepcopy(probe.RUNNABLE.get(name, {})) | {"hidden_size": 2 * hidden}
     config = probe.make_config(name, **keys)
     for layer in probe.rope_blocks(config):
@@ -125,11 +120,13 @@ def test_head_size_follows_the_config_class(name):
         assert written.arguments == saved.arguments
 
 
-@pytest.mark.parametrize("name", [name for name in TEXT_TYPES if "qk_rope_head_dim" in model_types()[name].defaults])
+@pytest.mark.parametrize("name", [name for name in TEXT_TYPES if "qk_rope_head_dim" in model_type(name).defaults])
 def test_rope_interleave_counts_where_the_code_reads_it(name):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "ropekit: .* does not read rope_interleave")
+    if "rope_interleave" in KINDS[name].defaults or KINDS[name].pairing == "half":
         check(name, {"rope_interleave": False})
+    else:
+        with pytest.raises(ValueError, match=r"rope_interleave is False.*pairing="):
+            check(name, {"rope_interleave": False})
 
 
 LONGROPE = {"short_factor": [1 + i / 64 for i in range(48)], "long_factor": [1.0 + i for i in range(48)]}
@@ -174,10 +171,10 @@ def test_keys_of_single_families(name, keys):
 def test_multimodal_types_reach_their_language_model(name):
     config_class, keys = transformers.CONFIG_MAPPING[name], {}
     inner, kind = keys, name
-    while model_types()[kind].text:
+    while model_type(kind).text:
         specs = transformers.CONFIG_MAPPING[kind].sub_configs_defaults
         inner = inner.setdefault(next(key for key in make_model_table.TEXT_KEYS if key in specs), {})
-        kind = model_types()[kind].text
+        kind = model_type(kind).text
     inner.update(probe.RUNNABLE.get(kind, {}) | NESTED.get(name, {}))
     config = config_class(**copy.deepcopy(keys))
     for layer in layer_types(config) or [None]:
@@ -210,7 +207,7 @@ FOUR = {"num_hidden_layers": 4, "layer_types": None}
 @pytest.mark.parametrize(
     ("name", "keys"),
     [
-        *((name, {}) for name, kind in model_types().items() if "layer_types_without_rope" in kind.defaults),
+        *((name, {}) for name in TEXT_TYPES if "layer_types_without_rope" in KINDS[name].defaults),
         ("beam", {}),
         ("ergo", {}),
         ("cohere2_moe", FOUR | {"first_k_dense_replace": 1}),

@@ -1,17 +1,21 @@
 """Work out the arguments of `Rope` for one layer."""
 
-from typing import Any
-
 from .. import axes
 from ..call.validate import shown
 from ._layers import Layer
-from ._messages import warn
 from ._model import Model, head_dim
 from ._scalings import read_scaling, rope_type
 from ._values import Config, Overrides, counts, flag, head_size, positive, whole
 
 NAMES = ("head_dim", "base", "rotary_dim", "rotary_start", "pairing", "axes", "scaling", "inv_freq")
-_LAYOUTS = {"chunked": axes.chunked, "interleaved": axes.interleaved, "spatial_first": axes.spatial_first}
+_LAYOUTS = {"chunked": axes.chunked, "spatial_first": axes.spatial_first}
+_LAYOUTS["spatial_first_from_time"] = lambda sections: axes.spatial_first([*sections[1:], *sections[:1]])
+# The value with which each key says that neighbours pair. A type reads those that are among its defaults.
+PAIRING_KEYS = dict.fromkeys(("rope_interleave", "rope_interleaved", "rope_traditional", "original_rope"), True)
+PAIRING_KEYS |= dict.fromkeys(("rotary_emb_interleaved", "rotary_interleaved"), True)
+PAIRING_KEYS |= dict.fromkeys(("is_neox_style", "rope_is_neox_style"), False)
+_WIDTH_KEYS = ("rotary_dim", "qk_rope_head_dim", "partial_rotary_factor")
+_LAYOUT_KEYS = ("mrope_interleaved", "interleaved")
 _IMAGE_KEYS = {"_class_name", "_use_default_values", "patch_size", "in_channels"}
 _AXES_ADVICE = "pass pairing=, axes= and inv_freq=, for which see ropekit.axes.axial"
 
@@ -27,25 +31,37 @@ def check_overrides(overrides: Overrides) -> None:
         head_size(overrides["head_dim"])
 
 
-def read_arguments(model: Model, layer: Layer, overrides: Overrides) -> dict[str, Any]:
+def read_arguments(model: Model, layer: Layer, overrides: Overrides) -> Config:
     """An overridden argument is never read, so an override also gets past whatever is wrong with it."""
     found = {**model.arguments, **overrides}
+    if not found.keys() >= {"pairing", "axes"} and _is_unknown_image_model(model, layer):
+        name = model.config.get("_class_name") or model.name
+        what = f"ropekit knows no RoPE of {name!r}" if name else "the config has no _class_name and no model_type"
+        raise ValueError(f"{what}. If the model uses RoPE, it may have several position axes: {_AXES_ADVICE}")
     if "pairing" not in found:
-        found["pairing"] = _pairing(model, layer)
-    if "axes" not in found and _is_unknown_image_model(model, layer):
-        warn(f"this looks like a model of images, whose RoPE has several position axes; one is used: {_AXES_ADVICE}")
+        found["pairing"] = layer.pairing or stated_pairing(model)
+    if found["pairing"] is None and "pairing" not in overrides:
+        what = f"ropekit knows no RoPE of model_type {model.name!r}" if model.name else "the config has no model_type"
+        raise ValueError(
+            f"{what}, so the pairing is unknown. If the model uses RoPE, pass pairing='half' (as in Llama) "
+            "or pairing='interleaved' (as in GPT-J)"
+        )
     if "head_dim" not in found:
         found["head_dim"] = head_dim(layer.config)
     if "base" not in found:
-        if "rope_theta" not in layer.block and not model.is_known:
-            warn("the config has no rope_theta; 10000 is used")
-        found["base"] = positive("rope_theta", layer.block.get("rope_theta", 10_000))
+        base = layer.block.get("rope_theta", 10_000 if model.is_known else None)
+        if base is None and found.get("inv_freq") is None:
+            raise ValueError("the config has no rope_theta, and its model's default is unknown: pass base=")
+        found["base"] = positive("rope_theta", 10_000 if base is None else base)
     if "scaling" not in found:
-        softmax = model.kind.softmax if model.is_known else "qk_rope_head_dim" in layer.config
-        found["scaling"] = read_scaling(layer, softmax)
+        if long := [key for key, item in layer.block.items() if isinstance(item, list) and item[found["head_dim"] :]]:
+            raise ValueError(f"{long[0]} has more values than a head's {found['head_dim']}, expected one for each pair")
+        found["scaling"] = read_scaling(layer, model)
 
+    if "rotary_start" not in found and "qk_rope_head_dim" in layer.config:
+        found["rotary_start"] = _start_in_latent_head(layer.config, found["head_dim"], found.get("rotary_dim"))
     if (width := found.get("rotary_dim")) is None:
-        width = _width(layer, found["head_dim"], found.get("rotary_start", 0))
+        width = _width(model, layer, found["head_dim"], found.get("rotary_start", 0))
         # transformers rounds an odd width up to whole pairs, but keeps it in the exponent.
         found["rotary_dim"] = width + width % 2
     if found["rotary_dim"] > found["head_dim"]:
@@ -63,38 +79,41 @@ def _is_unknown_image_model(model: Model, layer: Layer) -> bool:
     return not model.is_known and not is_text and not _IMAGE_KEYS.isdisjoint(model.config)
 
 
-def _pairing(model: Model, layer: Layer) -> str:
-    if _is_unknown_image_model(model, layer):
-        name = model.config.get("_class_name") or model.name
-        what = f"ropekit knows no RoPE of {name!r}" if name else "the config has no _class_name and no model_type"
-        raise ValueError(f"{what}. If the model uses RoPE, it may have several position axes: {_AXES_ADVICE}")
-    if model.kind.pairing is None:
-        what = f"ropekit knows no RoPE of model_type {model.name!r}" if model.name else "the config has no model_type"
-        raise ValueError(
-            f"{what}, so the pairing is unknown. If the model uses RoPE, pass pairing='half' (as in Llama) "
-            "or pairing='interleaved' (as in GPT-J)"
-        )
-    if flag("rope_traditional", model.config.get("rope_traditional", False)):  # MLX's word for it
+def stated_pairing(model: Model) -> str | None:
+    if model.is_known and flag("rope_traditional", model.config.get("rope_traditional", False)):  # MLX's word for it
         return "interleaved"
-    if "rope_interleave" in model.kind.defaults:
-        return "interleaved" if flag("rope_interleave", model.config.get("rope_interleave", False)) else "half"
+    for key in PAIRING_KEYS.keys() & model.kind.defaults.keys():
+        return "interleaved" if flag(key, model.config[key]) == PAIRING_KEYS[key] else "half"
     return model.kind.pairing
 
 
-def _width(layer: Layer, head_dim: int, start: int) -> int:
+def _start_in_latent_head(config: Config, size: int, width: int | None) -> int:
+    """In MLA, the values that rotate end both a head of q and a row of the cache."""
+    start = size - head_dim(config)
+    if start <= 0 or width == size:
+        return 0
+    if start in (config.get("qk_nope_head_dim"), config.get("kv_lora_rank")) or width == size - start:
+        return start
+    raise ValueError(f"only qk_rope_head_dim = {size - start} values rotate: with head_dim={size}, pass rotary_start=")
+
+
+def _width(model: Model, layer: Layer, head_dim: int, start: int) -> int:
     """How many values rotate."""
     config, block = layer.config, layer.block
-    if "qk_rope_head_dim" in config or rope_type(block) == "proportional":
-        return head_dim - start
     stated = whole("rotary_dim", config["rotary_dim"]) if "rotary_dim" in config else None
-    if "partial_rotary_factor" not in block:
+    share = block.get("partial_rotary_factor")
+    if "qk_rope_head_dim" in config or rope_type(block) == "proportional":
+        width = head_dim - start
+        if "qk_rope_head_dim" in config and share not in (None, 1) and "partial_rotary_factor" not in model.kind.inert:
+            size = whole("head_dim", config.get("head_dim", width))  # Mistral 4 states the share of the whole head.
+            stated = int(size * positive("partial_rotary_factor", share))
+    elif share is None:
         return stated or head_dim - start
-    share = positive("partial_rotary_factor", block["partial_rotary_factor"])
-    width = int(head_dim * share)
-    if share > 1 or width == 0:
-        raise ValueError(f"partial_rotary_factor {share} rotates {width} of a head's {head_dim} values")
+    elif (share := positive("partial_rotary_factor", share)) > 1 or not (width := int(head_dim * share)):
+        raise ValueError(f"partial_rotary_factor {share} rotates {int(head_dim * share)} of a head's {head_dim} values")
     if stated not in (None, width):
-        warn(f"rotary_dim is {stated}, but partial_rotary_factor gives {width}, which is used")
+        keys = " and ".join(key for key in _WIDTH_KEYS if key in config or key in block)
+        raise ValueError(f"{keys} disagree on whether {stated} or {width} values rotate: pass rotary_dim=")
     return width
 
 
@@ -114,26 +133,19 @@ def _axes(model: Model, block: Config, pairs: int) -> tuple[int, ...] | None:
     if "xdrope_section" in block:
         raise ValueError("xdrope_section splits pairs between position axes: pass axes=None for text alone")
     if "mrope_section" not in block:
-        if "mrope" in (block.get("type"), block.get("rope_type")) or block.get("mrope_interleaved"):
-            raise ValueError("M-RoPE needs the key 'mrope_section' in its block")
-        if block.get("interleaved"):
-            warn("the block's key 'interleaved' is not used without mrope_section; pairing= sets the pairing")
+        if "mrope" in (block.get("type"), block.get("rope_type")) or any(map(block.get, _LAYOUT_KEYS)):
+            raise ValueError("mrope and interleaved axes need 'mrope_section' in the block: for one, pass axes=None")
         return None
     sections = counts("mrope_section", block["mrope_section"])
 
-    stated = block.get("mrope_interleaved", block.get("interleaved"))
-    if stated is None and not model.is_known:
-        warn(f"the M-RoPE layout of model_type {model.name!r} is unknown; chunked is used unless you pass axes=")
-    if stated is not None and flag("mrope_interleaved", stated) != (layout == "interleaved"):
-        if layout:
-            warn(f"mrope_interleaved = {stated} is used, although {model.name} is {layout} in transformers")
-        layout = "interleaved" if stated else "chunked"
-    if layout == "interleaved" and sections:
-        # Axis 0 takes whatever the others leave, so the models never read its section.
-        own = [min(size, pairs // len(sections) + 1) for size in sections[1:]]
-        if sum(sections) != pairs:
-            warn(f"mrope_section {sections} does not add up to rotary_dim / 2 = {shown(pairs)}")
-        return axes.interleaved([pairs, *own])[:pairs]
-    if sum(sections) != pairs:
+    stated = {flag(key, block[key]) for key in _LAYOUT_KEYS if key in block}
+    says = stated | {layout == "interleaved"} if layout else stated
+    if len(says) != 1:
+        why = "is contradicted by interleaved or by the model's type" if says else "is missing"
+        raise ValueError(f"the layout of mrope_section is unknown, as mrope_interleaved {why}: pass axes=")
+    if sum(sections) != pairs and not (layout == "interleaved" and sections):
         raise ValueError(f"mrope_section {sections} must add up to rotary_dim / 2 = {shown(pairs)}")
+    if says == {True}:
+        # Axis 0 takes whatever the others leave, so the models never read its section.
+        return axes.interleaved([pairs, *(min(size, pairs // len(sections) + 1) for size in sections[1:])])[:pairs]
     return _LAYOUTS[layout or "chunked"](sections)

@@ -2,14 +2,15 @@
 
 from dataclasses import dataclass
 
-from ._messages import no_rope, warn
-from ._model import WITHOUT_ROPE, Model, with_usual_names
+from ._model import SCALED_TYPES, WITHOUT_ROPE, Model, with_usual_names
 from ._table import ALL_LAYERS, LayerRule
-from ._values import Config, names, without_nulls
+from ._values import Config, names, no_rope, without_nulls
 
 _MAX_LAYERS = 2048
 _MAX_TYPES = 32
 _MAX_DISTINCT = 256
+_MAX_BLOCK_KEYS = 64
+BLOCKS = ("rope_parameters", "rope_scaling")
 # Keys of a block that do not belong to its scaling.
 SHARED_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved", "interleaved")
 # Keys that make a block a scaling.
@@ -20,19 +21,27 @@ _SHAPE_SPELLINGS = {
     "sliding_attention": {f"swa_{key}": key for key in SHAPE_KEYS},
 }
 # Lists with a value per layer, and the key that each value stands for.
-LISTS = {
+_LISTS = {
     "rope_theta": "layer_theta",
     "layer_rope_theta": "layer_theta",
     "partial_rotary_factors": "partial_rotary_factor",
     "num_attention_heads_per_layer": "num_attention_heads",
 }
+# A layer's view has only these, so that it costs the same however many keys the config has.
+_LAYER_KEYS: tuple[str, ...] = (*SHAPE_KEYS, *BLOCKS, "hidden_size", "qk_nope_head_dim", "kv_lora_rank", "rotary_dim")
+_LAYER_KEYS += (
+    "max_position_embeddings",
+    "original_max_position_embeddings",
+    "max_trained_positions",
+    *SHARED_KEYS[:3],
+)
 
 
 @dataclass(frozen=True)
 class Layer:
     config: Config
     block: Config
-    change: Config  # what sets it apart from the model's other layers
+    pairing: str | None  # if it is not the model's
 
 
 def split_layers(model: Model) -> dict[str, list[Layer]]:
@@ -40,12 +49,12 @@ def split_layers(model: Model) -> dict[str, list[Layer]]:
     stated = stated_layer_types(model.config)
     changes = _changes_by_layer(model.config)
     nested, _ = _blocks(model.config)
-    if (count := max(len(stated), len(changes), len(nested))) > _MAX_LAYERS:
+    if (count := max(len(stated), len(changes))) > _MAX_LAYERS:
         raise ValueError(f"the config describes {count} layers, expected at most {_MAX_LAYERS}")
     kinds = list(nested or model.kind.layers)
     if changes and stated and (kinds == [ALL_LAYERS] or not nested):
         kinds = list(dict.fromkeys(stated))
-    elif set(kinds) & set(stated):
+    elif set(kinds) & set(stated) and not model.kind.aliases:
         kinds = [kind for kind in kinds if kind in stated]
     without_rope = set(types_without_rope(model.config))
     kinds = [kind for kind in kinds if kind not in without_rope] or kinds
@@ -70,6 +79,12 @@ def split_layers(model: Model) -> dict[str, list[Layer]]:
     return layers
 
 
+def possible_layers(model: Model) -> list[Layer]:
+    """One of each type that the config or the model's code describes, whether or not the model has it."""
+    layers = (_layer(model, name, {}) for name in _blocks(model.config)[0] or model.kind.layers)
+    return [layer for layer in layers if layer]
+
+
 def stated_layer_types(config: Config) -> list[str]:
     return names("layer_types", config.get("layer_types", []))
 
@@ -82,22 +97,28 @@ def _changes_by_layer(config: Config) -> dict[int, Config]:
     listed = config.get("per_layer_config", {})
     if not isinstance(listed, dict) or not all(key.isdecimal() and isinstance(v, dict) for key, v in listed.items()):
         raise ValueError(f"per_layer_config must map layer numbers to objects, got {listed!r}")
-    changes = {int(index): with_usual_names(change) for index, change in listed.items()}
-    for key, name in LISTS.items():
+    changes = {int(index): _for_layer(with_usual_names(change)) for index, change in listed.items()}
+    for key, name in _LISTS.items():
         if isinstance(values := config.get(key), list):
             for index, value in enumerate(values):
                 changes.setdefault(index, {})[name] = value
     return changes
 
 
+def _for_layer(config: Config) -> Config:
+    return {key: config[key] for key in _LAYER_KEYS if config.get(key) is not None}
+
+
 def _blocks(config: Config) -> tuple[dict[str, Config | None], Config]:
     """The blocks by layer type, and the block that names no layer type."""
     nested: dict[str, Config | None] = {}
     flat: Config = {}
-    for key in ("rope_parameters", "rope_scaling"):
+    for key in BLOCKS:
         block = config.get(key) or {}
         if not isinstance(block, dict):
             raise ValueError(f"{key} must be an object or null, got {block!r}")
+        if any(isinstance(part, dict) and len(part) > _MAX_BLOCK_KEYS for part in (block, *block.values())):
+            raise ValueError(f"{key} has an object with more than {_MAX_BLOCK_KEYS} keys")
         if objects := [name for name, inner in block.items() if isinstance(inner, dict)]:
             if factors := sorted(FACTOR_KEYS & set(without_nulls(block))):
                 raise ValueError(
@@ -105,21 +126,9 @@ def _blocks(config: Config) -> tuple[dict[str, Config | None], Config]:
                     "it must be one scaling, or one object per layer type"
                 )
             nested |= {name: inner for name, inner in block.items() if inner is None or isinstance(inner, dict)}
-            # transformers leaves these beside the layer types, and reads none of them.
-            if strays := sorted(set(block) - set(nested) - {"rope_type", "type", *SHARED_KEYS}):
-                warn(f"{key} is split by layer type, so these keys of it are not used: {', '.join(map(repr, strays))}")
         else:
-            block = without_nulls(block)
-            if clash := _disagreements(flat, block):
-                warn(f"rope_parameters and rope_scaling disagree on {', '.join(clash)}; rope_scaling is used")
-            flat = _overlay(flat, block)
+            flat = _overlay(flat, without_nulls(block))
     return nested, flat
-
-
-def _disagreements(block: Config, later: Config) -> list[str]:
-    """The values of `block` that `later` changes or drops. A type's name alone is not a value."""
-    kept = _overlay(block, later)
-    return sorted(key for key in block.keys() - {"rope_type", "type"} if kept.get(key) != block[key])
 
 
 def _overlay(block: Config, scaling: Config) -> Config:
@@ -131,10 +140,10 @@ def _overlay(block: Config, scaling: Config) -> Config:
 def _layer(model: Model, name: str, change: Config) -> Layer | None:
     rules = model.kind.layers
     rule = rules.get(name) or rules.get(ALL_LAYERS) or LayerRule()
-    config = dict(model.config)
-    if "per_layer_config" not in config:
-        config |= rule.shape
-        config |= {usual: config[key] for key, usual in _SHAPE_SPELLINGS.get(name, {}).items() if key in config}
+    config = _for_layer(model.config)
+    if "per_layer_config" not in model.config:
+        own = _SHAPE_SPELLINGS.get(name, {})
+        config |= rule.shape | {usual: model.config[key] for key, usual in own.items() if key in model.config}
     config = without_nulls(config | change)
 
     nested, flat = _blocks(config)
@@ -143,33 +152,22 @@ def _layer(model: Model, name: str, change: Config) -> Layer | None:
     if not nested and not change and name not in rules:
         return None
     if ALL_LAYERS not in rules:
-        # The base in a block for all layers means what it means at the top of the config.
-        if "rope_theta" in flat:
-            config["rope_theta"] = flat.pop("rope_theta")
+        # In a block for all layers, these mean what they mean at the top of the config.
+        config |= {key: flat.pop(key) for key in ("rope_theta", "partial_rotary_factor") if key in flat}
         if "factor" in flat and not any(other.scaled for other in rules.values()):
             raise ValueError(f"{model.name} needs its scaling under a layer type of rope_parameters: {list(rules)}")
 
-    top = without_nulls(
-        {"rope_theta": config.get(rule.theta_key or ""), "partial_rotary_factor": config.get("partial_rotary_factor")}
-    )
+    top = {"rope_theta": config.get(rule.theta_key or "", model.config.get(rule.theta_key or ""))}
+    top |= {"partial_rotary_factor": config.get("partial_rotary_factor")}
+    top = without_nulls(top | {"mrope_section": model.kind.layout and config.get("mrope_section")})
     if nested.get(name) is not None:
         block = top | without_nulls(nested[name] or {})
-    elif flat and ALL_LAYERS in rules:
-        block = top
-        for key in top.keys() & flat.keys():
-            if top[key] not in (flat[key], rule.fallback.get(key, 10_000)) and "layer_theta" not in config:
-                warn(f"{key} is {top[key]!r} at the top of the config and {flat[key]!r} in its block, which is used")
     else:
-        block = rule.block | top
-        is_read = "layer_theta" in config or any(other.theta_key == "rope_theta" for other in rules.values())
-        if "rope_theta" in config and not is_read:
-            warn(f"{model.name} does not read a top-level rope_theta; put it under a layer type of rope_parameters")
-    if rule.scaled:
+        block = top if flat and ALL_LAYERS in rules else rule.block | top
+    if name in model.config[SCALED_TYPES] if SCALED_TYPES in model.config else rule.scaled:
         block = _overlay(block, flat)
-    if "rope_type" in rule.block and block.keys().isdisjoint({"rope_type", "type", *FACTOR_KEYS}):
-        warn(f"the block has no rope_type; 'default' is used, although {model.name} has {rule.block['rope_type']!r}")
     if "layer_theta" in config and not nested:
         block["rope_theta"] = config["layer_theta"]
     # An explicit rotary_dim outranks the type's usual share of the head.
     fallback = {k: v for k, v in rule.fallback.items() if k != "partial_rotary_factor" or "rotary_dim" not in config}
-    return Layer(config, fallback | block, change)
+    return Layer(config, fallback | block, rule.pairing)

@@ -2,11 +2,10 @@
 
 from dataclasses import dataclass, field
 
-from ._messages import warn
 from ._table import ModelType
 from ._values import Config, head_size, whole
 
-# Usual name: every spelling, the one that wins first.
+# Usual name: every spelling.
 SPELLINGS = {
     "hidden_size": ("hidden_size", "n_embd", "n_embed", "d_model"),
     "num_attention_heads": ("num_attention_heads", "n_head", "n_heads", "decoder_num_attention_heads"),
@@ -20,22 +19,24 @@ SPELLINGS = {
     ),
     "head_dim": ("head_dim", "attention_head_dim", "kv_channels"),
     "max_position_embeddings": ("max_position_embeddings", "n_positions", "max_seq_len", "seq_length"),
-    "rope_theta": ("rotary_emb_base", "rotary_embedding_base", "rope_embedding_base", "rope_theta"),
-    "partial_rotary_factor": ("rotary_pct", "rope_pct", "rotary_emb_fraction", "partial_rotary_factor"),
+    "rope_theta": ("rope_theta", "rotary_emb_base", "rotary_embedding_base", "rope_embedding_base"),
+    "partial_rotary_factor": ("partial_rotary_factor", "rotary_pct", "rope_pct", "rotary_emb_fraction"),
 }
-# A key of ropekit's own, which the table and the families fill in.
+# Keys of ropekit's own, which the table and the families fill in.
 WITHOUT_ROPE = "layer_types_without_rope"
+SCALED_TYPES = "scaled layer types"
 
 
 @dataclass(frozen=True)
 class Model:
-    """A reader takes the keys that it has used out of `config`. Any other that bears on positions is named later."""
+    """A reader takes the keys that it has used out of `config`. Any other that bears on positions is refused later."""
 
     name: str | None
     kind: ModelType
     config: Config  # over the type's defaults, without nulls
     arguments: Config = field(default_factory=dict)  # of Rope, where no usual key can say it
-    unread: list[tuple[str, Config]] = field(default_factory=list)  # keys that the model's code ignores, and why
+    unread: list[tuple[str, Config]] = field(default_factory=list)  # keys that the model's code ignores, and where
+    repeated: list[str] = field(default_factory=list)  # keys that one object of the file has twice
 
     @property
     def is_known(self) -> bool:
@@ -45,12 +46,7 @@ class Model:
 def with_usual_names(config: Config) -> Config:
     config = dict(config)
     for name, spellings in SPELLINGS.items():
-        stated = [key for key in spellings if config.get(key) is not None]
-        if name in ("rope_theta", "partial_rotary_factor"):
-            for other in stated[1:]:
-                if config[other] != config[stated[0]]:
-                    warn(f"{stated[0]} and {other} disagree; {stated[0]} = {config[stated[0]]!r} is used")
-        if stated:
+        if stated := [key for key in spellings if config.get(key) is not None]:
             config[name] = config[stated[0]]
     return config
 

@@ -1,28 +1,33 @@
 """Build a scaling from a RoPE block."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
+from ..call.validate import shown
 from ..scaling import DynamicNTK, Linear, Llama3, LongRope, Ntk, Proportional, Scaling, Yarn
 from ._layers import FACTOR_KEYS, SHARED_KEYS, Layer
-from ._messages import warn
+from ._model import Model
 from ._values import Config, flag, positive, whole
 
 _ORIGINAL = "original_max_position_embeddings"
 _LONGEST = "max_position_embeddings"
 _TRAINED = "max_trained_positions"
 _ALIASES = {"mrope": "default", "su": "longrope", "deepseek_yarn": "yarn", "xdrope": "dynamic"}
-# Published keys that change nothing in a rotation.
-_INERT = {"rope_type", "type", "finetuned", "llama_4_scaling_beta", "xdrope_section", _LONGEST}
+# Published keys that change nothing in a rotation, at all or with this value.
+_INERT = {"finetuned", "llama_4_scaling_beta", _LONGEST}
+_NEUTRAL = {"factor": 1, "attn_factor": 1, "attention_factor": 1, "extrapolation_factor": 1, "use_fope": False}
+_NEUTRAL |= {"apply_yarn_scaling": False, "mrope_interleaved": False, "interleaved": False}
 
 
 class _Reader:
     """Hands out a block's keys, and remembers which were never asked for."""
 
-    def __init__(self, layer: Layer, softmax: bool) -> None:
-        self.config, self.block, self.softmax = layer.config, layer.block, softmax
-        self.unread = set(layer.block) - _INERT - set(SHARED_KEYS)
+    def __init__(self, layer: Layer, model: Model) -> None:
+        self.config, self.block, self.is_known = layer.config, layer.block, model.is_known
+        # Whether attention applies YaRN's mscale_all_dim.
+        self.softmax = model.kind.softmax if model.is_known else "qk_rope_head_dim" in layer.config
+        self.unread = set(layer.block) - {"rope_type", "type", "xdrope_section", *SHARED_KEYS}
 
     def optional(self, *keys: str) -> Config:
         self.unread -= set(keys)
@@ -39,27 +44,32 @@ class _Reader:
         return positive(_LONGEST, self.config[_LONGEST])
 
     def original(self) -> Any:
-        # Phi-3 keeps it at the top of the config, and transformers lets that one win.
-        inner = self.optional(_ORIGINAL).get(_ORIGINAL)
-        length = self.config.get(_ORIGINAL, inner)
-        if length is None:
-            length = self.longest()
-            warn(f"the config has no {_ORIGINAL}; {_LONGEST} = {length:.0f} is used")
-        elif inner not in (None, length):
-            warn(f"{_ORIGINAL} is {inner!r} in the block and {length!r} at the top of the config, which is used")
-        return length
+        stated = self.optional(_ORIGINAL).get(_ORIGINAL, self.config.get(_ORIGINAL))  # Phi-3 keeps it at the top.
+        if _ORIGINAL in self.config and self.config[_ORIGINAL] != stated:
+            top = shown(self.config[_ORIGINAL])
+            raise ValueError(f"{_ORIGINAL} is {shown(stated)} in the block, but {top} at the top: pass scaling=")
+        if stated is None:  # Then transformers' models take the full length.
+            return self.longest() if self.is_known else self.required(_ORIGINAL)
+        return stated
 
-    def stretch(self, original: Any) -> Any:
+    def stretch(self, original: object) -> float:
         return self.required("factor") if "factor" in self.block else self.longest() / positive(_ORIGINAL, original)
 
 
-def rope_type(block: Config) -> str:
+def rope_type(block: Mapping[str, object]) -> str:
     name = str(block.get("rope_type", block.get("type", "default"))).lower()
     return _ALIASES.get(name, name)
 
 
-def read_scaling(layer: Layer, softmax: bool) -> Scaling | None:
-    """`softmax` says whether the model's attention applies YaRN's mscale_all_dim."""
+def is_idle(key: str, value: object, block: Mapping[str, object]) -> bool:
+    """Whether a key that the block's rope type does not read can be left out."""
+    # Hunyuan's blocks also carry YaRN's keys, which its code never reads.
+    beside_alpha = "alpha" in block and key in ("factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+    is_length = key == _ORIGINAL and rope_type(block) != "dynamic"  # It only tells where a scaling starts.
+    return key in _INERT or _NEUTRAL.get(key) == value or beside_alpha or (is_length and bool(block))
+
+
+def read_scaling(layer: Layer, model: Model) -> Scaling | None:
     name = rope_type(layer.block)
     if name not in _BUILDERS:
         raise ValueError(f"unknown rope type {name!r}: pass scaling=, or use one of {', '.join(_BUILDERS)}")
@@ -67,25 +77,23 @@ def read_scaling(layer: Layer, softmax: bool) -> Scaling | None:
         raise ValueError(f"the scaling block needs the key 'rope_type' (or 'type'), got {sorted(layer.block)}")
     older = rope_type({"type": layer.block.get("type", name)})
     if older not in (name, "default"):
-        warn(f"the block has rope_type {name!r} and type {older!r}; rope_type is used")
-    reader = _Reader(layer, softmax)
+        raise ValueError(f"the block has rope_type {name!r} and type {older!r}: remove one, or pass scaling=")
+    reader = _Reader(layer, model)
     try:
         scaling = _BUILDERS[name](reader)
     except TypeError as error:
         raise ValueError(str(error)) from None
-    if reader.unread:
-        warn(f"rope type {name!r} does not use these keys of its block: {', '.join(sorted(reader.unread))}")
+    if unread := ", ".join(sorted(key for key in reader.unread if not is_idle(key, layer.block[key], layer.block))):
+        raise ValueError(f"rope type {name!r} does not use {unread}: correct or remove that, or pass scaling=")
     return scaling
 
 
 def _ntk(reader: _Reader) -> Scaling:
     if reader.block.get("alpha"):
-        # Hunyuan's blocks also carry YaRN's keys, which its code never reads.
-        reader.optional("factor", "beta_fast", "beta_slow", "mscale", "mscale_all_dim")
         return Ntk(reader.required("alpha"))
     if rope_type(reader.block) == "ntk":
         return Ntk(reader.required("factor"), mixed_b=reader.optional("mixed_b").get("mixed_b", 1.0))
-    longest: Any = reader.optional(_TRAINED).get(_TRAINED)
+    longest: Any = reader.optional(_TRAINED).get(_TRAINED, reader.config.get(_TRAINED))
     longest = reader.longest() if longest is None else whole(_TRAINED, longest)
     if reader.block.get(_ORIGINAL) == longest:
         reader.optional(_ORIGINAL)
@@ -97,26 +105,22 @@ def _yarn(reader: _Reader) -> Scaling:
         reader.required("factor")
     original = reader.original()
     factor = reader.stretch(original)
-    if "factor" not in reader.block:
-        warn(f"the yarn block has no factor; {_LONGEST} / {_ORIGINAL} = {factor:g} is used")
-    if reader.block.get("extrapolation_factor") == 1:
-        reader.optional("extrapolation_factor")
     options = {key: value for key, value in reader.optional("beta_fast", "beta_slow").items() if value != 0}
     options |= reader.optional("attention_factor")
     options |= {key: flag(key, value) for key, value in reader.optional("truncate").items()}
 
     # As in transformers, the two mscales set cos and sin only together, and the softmax only in some models.
     mscales = {key: value for key, value in reader.optional("mscale", "mscale_all_dim").items() if value != 0}
+    extra = positive("attn_factor", reader.optional("attn_factor").get("attn_factor", 1))  # It multiplies YaRN's own.
+    if extra != 1 and "attention_factor" in options:
+        raise ValueError("the block has both attn_factor and attention_factor: remove one, or pass scaling=")
     if not flag("apply_yarn_scaling", reader.optional("apply_yarn_scaling").get("apply_yarn_scaling", True)):
-        options.setdefault("attention_factor", 1.0)
-        return Yarn(factor, original, **options)
+        return Yarn(factor, original, **{"attention_factor": extra} | options)
     if mscales.keys() == {"mscale"} and mscales["mscale"] != 1 and "attention_factor" not in options:
-        warn("mscale is not used without mscale_all_dim")
-    magnitude = Yarn(factor, original, **options, **(mscales if len(mscales) == 2 else {}))._attention_factor
+        raise ValueError("some models' code ignores mscale without mscale_all_dim, and some does not: pass scaling=")
+    magnitude = extra * Yarn(factor, original, **options, **(mscales if len(mscales) == 2 else {}))._attention_factor
     stated = Yarn(factor, original, **options, **(mscales if reader.softmax else {}))
-    if stated._attention_factor == magnitude:
-        return stated
-    return dataclasses.replace(stated, attention_factor=magnitude)
+    return stated if stated._attention_factor == magnitude else dataclasses.replace(stated, attention_factor=magnitude)
 
 
 def _longrope(reader: _Reader) -> Scaling:

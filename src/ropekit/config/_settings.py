@@ -1,23 +1,23 @@
 """The two entry points: a config's layer types, and the settings of one."""
 
+import contextlib
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 from ..call.validate import shown
 from ._arguments import NAMES, check_overrides, read_arguments
+from ._checks import check_keys
 from ._formats import find_model
 from ._layers import Layer, split_layers, stated_layer_types, types_without_rope
-from ._messages import short_errors
 from ._model import Model
-from ._source import load
+from ._source import Source
 from ._table import ALL_LAYERS
-from ._unused import name_unused_keys
 from ._values import Config, Overrides, whole
 
 # Of head_dim, summed over the kinds of layer: reading takes time in proportion to it.
 _MAX_VALUES = 2**18
+_MAX_MESSAGE = 800
 
 
 @dataclass(frozen=True)
@@ -28,7 +28,7 @@ class Settings:
     `kv_heads` counts the heads of k that rotate, so it is 1 for MLA. Fields are None where the config does not tell.
     """
 
-    arguments: dict[str, Any]
+    arguments: Config
     model_type: str | None
     layer_type: str | None
     heads: int | None
@@ -36,18 +36,21 @@ class Settings:
     trained_length: int | None
 
 
-def read_config(config: Any, *, layer_type: str | None = None, **overrides: Any) -> Settings:
-    """Read a config.json or params.json, given as a path, a model or pipeline folder, a dict or a transformers config.
+def read_config(config: Source, *, layer_type: str | None = None, **overrides: object) -> Settings:
+    """Read a config.json or params.json, given as a path, a folder, a cached Hub id, a dict or a transformers config.
 
     `overrides` are arguments of ``Rope``, and replace what the config says. `layer_type` is required
-    when ``layer_types(config)`` is not empty. What cannot be told raises ValueError; a key that
-    seems to bear on positions and is not used is named in a warning.
+    when ``layer_types(config)`` is not empty. What cannot be told raises ValueError, and so does a key that
+    bears on positions and cannot be followed, unless an override settles it.
     """
-    with short_errors():
+    with _short_errors():
         check_overrides(overrides)
         if not isinstance(layer_type, str | None):
             raise TypeError(f"layer_type must be a name or None, got {shown(layer_type)}")
-        model = find_model(load(config), overrides)
+        model = find_model(config, overrides)
+        for argument, reason in model.kind.asks.items():
+            if argument not in overrides:
+                raise ValueError(reason)
         by_type = split_layers(model)
         layers = _choose(model, by_type, layer_type)
         arguments, *others = _read_each(model, layers, overrides)
@@ -57,7 +60,7 @@ def read_config(config: Any, *, layer_type: str | None = None, **overrides: Any)
                 choices = ", ".join(sorted(by_type))
                 raise ValueError(f"this model's layers differ in RoPE: pass layer_type, one of {choices}")
             raise ValueError(f"{' and '.join(differing)} differs between layers of one type: pass {differing[0]}=")
-    name_unused_keys(model, _choose(model, by_type, None), arguments, overrides)
+        check_keys(model, _choose(model, by_type, None), arguments, overrides)
 
     heads = _common(layers, "num_attention_heads")
     kv_heads = _common(layers, "num_key_value_heads") if "num_key_value_heads" in layers[0].config else heads
@@ -72,17 +75,27 @@ def read_config(config: Any, *, layer_type: str | None = None, **overrides: Any)
     )
 
 
-def layer_types(config: Any) -> tuple[str, ...]:
+def layer_types(config: Source) -> tuple[str, ...]:
     """The layer types that have RoPE settings of their own, sorted; empty if all layers that rotate are alike."""
-    # These never differ by layer type, and overriding them keeps their refusals for read_config.
-    moot: Overrides = {"pairing": "half", "inv_freq": None}
-    with short_errors():
-        model = find_model(load(config), {**moot, "axes": None, "base": None, "scaling": None})
+    # Overrides keep refusals for read_config. Most would make the layers alike, so only the format's reader gets them.
+    with _short_errors():
+        model = find_model(config, dict.fromkeys(NAMES))
         by_type = split_layers(model)
         if len(by_type) == 1:
             return ()
+        moot: Overrides = {"inv_freq": None} if model.is_known else {"inv_freq": None, "pairing": "half"}
         first, *others = _read_each(model, _choose(model, by_type, None), moot)
     return tuple(sorted(by_type)) if any(other != first for other in others) else ()
+
+
+@contextlib.contextmanager
+def _short_errors() -> Iterator[None]:
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        if len(message := str(error)) > _MAX_MESSAGE:  # The start names the key, and the end says what to do.
+            error.args = (f"{message[: _MAX_MESSAGE // 2]} ... {message[-_MAX_MESSAGE // 2 :]}",)
+        raise
 
 
 def _read_each(model: Model, layers: list[Layer], overrides: Overrides) -> Iterator[Config]:
@@ -97,6 +110,8 @@ def _read_each(model: Model, layers: list[Layer], overrides: Overrides) -> Itera
 def _choose(model: Model, by_type: dict[str, list[Layer]], layer_type: str | None) -> list[Layer]:
     if layer_type is None:
         return [layer for layers in by_type.values() for layer in layers]
+    if layer_type not in by_type:
+        layer_type = model.kind.aliases.get(layer_type, layer_type)
     usual = ["full_attention", "sliding_attention"] + ["chunked_attention"] * ("attention_chunk_size" in model.config)
     stated = stated_layer_types(model.config) or usual
     choices, without_rope = set(by_type), set(types_without_rope(model.config))

@@ -1,14 +1,14 @@
-"""Turn a path, a folder, a dict or a transformers config into plain values."""
+"""Turn a path, a folder, a Hub id, a dict or a transformers config into plain values."""
 
+import contextlib
 import json
 import math
 import os
 import re
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, Protocol
 
-from ._messages import warn
 from ._values import Config
 
 MAX_BYTES = 16 * 2**20
@@ -19,18 +19,28 @@ _TOO_DEEP = f"the config is nested more than {MAX_DEPTH} levels deep"
 _NUMBER = re.compile(r"[+-]?(\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?", re.ASCII)
 _WORDS = {"true": True, "false": False, "null": None}
 _PIPELINE_FILES = ("model_index.json", "modular_model_index.json")
+_MODEL_FILES = ("config.json", "params.json", "transformer/config.json", *_PIPELINE_FILES, "adapter_config.json")
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(?<!\.json)", re.ASCII)
+REPEATED = "repeated keys"  # Under it, a file's config lists those that one of its objects has twice.
 _GGUF = (
     "is a GGUF file, which ropekit does not read: pass the config.json of the model that it was converted from. "
     "Converters reorder q and k for Llama and its relatives, whose GGUF weights then need pairing='interleaved'"
 )
 
 
-def load(source: Any) -> Config:
+class _HasDict(Protocol):
+    def to_dict(self) -> Config: ...
+
+
+Source = str | os.PathLike[str] | Mapping[str, Any] | _HasDict
+
+
+def load(source: Source) -> Config:
     """A fresh dict, in which numbers and flags that were saved as strings have their own types."""
     if isinstance(source, str | os.PathLike):
         source = _read_path(source)
-    elif callable(getattr(source, "to_dict", None)):
-        source = source.to_dict()
+    elif callable(to_dict := getattr(source, "to_dict", None)):
+        source = to_dict()
     if not isinstance(source, Mapping):
         raise TypeError(
             f"config must be a path, a model folder, a dict or a transformers config, got {type(source).__name__}"
@@ -47,9 +57,28 @@ def _read_path(source: str | os.PathLike[str]) -> Config:
     path = Path(os.path.expanduser(text))  # Unlike Path's, it leaves a name that is no user's as it is.
     if path.is_dir():
         return _read_folder(path)
+    if not path.exists() and _HUB_ID.fullmatch(text):
+        return _read_folder(_cached_folder(text))
     if not path.exists():
         raise FileNotFoundError(f"{path} does not exist: give a config.json or a model folder on this machine")
     return _read_pipeline(path.parent) if path.name in _PIPELINE_FILES else _read_file(path)
+
+
+def _cached_folder(repository: str) -> Path:
+    way_out = f"run `hf download {repository} --include '*.json'`"
+    try:
+        from huggingface_hub import try_to_load_from_cache
+    except ImportError:
+        way_out = f"install huggingface_hub, and {way_out} if it is not in the Hub cache"
+    else:
+        for name in _MODEL_FILES:
+            with contextlib.suppress(ValueError):  # It is no valid id.
+                if isinstance(found := try_to_load_from_cache(repository, name), str):
+                    return Path(found).parent
+    raise FileNotFoundError(
+        f"{repository} does not exist as a path, and was not found in the local Hub cache. ropekit downloads nothing: "
+        f"if this is a Hub id, {way_out}"
+    )
 
 
 def _read_folder(folder: Path) -> Config:
@@ -96,28 +125,31 @@ def _read_file(path: Path) -> Config:
         raise ValueError(f"{path} {_GGUF}")
     if len(data) > MAX_BYTES:
         raise ValueError(f"{path} is over {MAX_BYTES // 2**20} MB, too large for a config.json")
+    repeated: list[str] = []
     try:
         # Only free text, which is never read, can hold bytes of a legacy code page.
-        config = json.loads(data.decode(json.detect_encoding(data), "replace"), object_pairs_hook=_object)
+        text = data.decode(json.detect_encoding(data), "replace")
+        config = json.loads(text, object_pairs_hook=lambda pairs: _object(pairs, repeated))
     except RecursionError:
         raise ValueError(f"{path}: {_TOO_DEEP}") from None
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from None
     if not isinstance(config, dict):
         raise ValueError(f"{path} must hold a JSON object, got {type(config).__name__}")
-    return config
+    return config | {REPEATED: repeated}
 
 
-def _object(pairs: list[tuple[str, Any]]) -> Config:
+def _object(pairs: list[tuple[str, object]], repeated: list[str]) -> Config:
     config: Config = {}
     for key, value in pairs:
-        if config.get(key, value) is not value and config[key] != value:
-            warn(f"the key {key!r} appears twice with different values; the last one is used")
-        config[key] = value
+        if config.get(key) is None:
+            config[key] = value
+        elif value is not None and _plain(value, 1) != _plain(config[key], 1):
+            repeated.append(key)
     return config
 
 
-def _plain(value: Any, depth: int) -> Any:
+def _plain(value: object, depth: int) -> Any:
     if depth > MAX_DEPTH:
         raise ValueError(_TOO_DEEP)
     if isinstance(value, Mapping):
@@ -132,7 +164,7 @@ def _plain(value: Any, depth: int) -> Any:
     return _printable(value)
 
 
-def _printable(value: Any) -> Any:
+def _printable(value: object) -> object:
     """Messages quote values, and Python may refuse to print so long an int. As a string it would be infinite too."""
     if isinstance(value, int) and abs(value) >= _TOO_LONG:
         return math.inf if value > 0 else -math.inf

@@ -1,6 +1,7 @@
 """What each model's code does that its config does not say.
 
-scripts/make_model_table.py writes a line per model type, and scripts/make_diffusers_table.py a line per class.
+scripts/make_model_table.py writes a line per model type, or per architecture where that tells more,
+and scripts/make_diffusers_table.py a line per class.
 """
 
 import functools
@@ -22,6 +23,7 @@ class LayerRule:
     theta_key: str | None = "rope_theta"  # the top-level key that holds the base
     scaled: bool = True  # whether a block that names no layer type applies
     shape: Config = field(default_factory=dict)  # head sizes that differ from the other layers'
+    pairing: str | None = None  # if it is not the model's
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,12 @@ class ModelType:
     renamed_to: str | None = None  # the name under which transformers took the model in
     text: str | None = None  # a multimodal type's language model
     text_is_fixed: bool = False  # whatever model_type the nested config claims
-    inert: list[str] = field(default_factory=list)  # a multimodal type's keys that are about its other parts
+    inert: list[str] = field(default_factory=list)  # keys that look positional but leave the Rope as it is
+    family: str | None = None  # the function of _families.py that reads its own keys
+    copies: dict[str, str] = field(default_factory=dict)  # usual key: the type's own key, which stands in for it
+    needs: Config = field(default_factory=dict)  # without these values, the model has no RoPE
+    asks: dict[str, str] = field(default_factory=dict)  # argument: why only the caller can give it
+    aliases: dict[str, str] = field(default_factory=dict)  # layer type: the name of its block
 
 
 @dataclass(frozen=True)
@@ -51,13 +58,14 @@ class DiffusersClass:
     inert: list[str] = field(default_factory=list)  # its keys that look positional but leave the Rope as it is
 
 
-@functools.cache
-def model_types() -> dict[str, ModelType]:
+def model_type(name: str | None, architecture: str | None = None) -> ModelType:
+    """An architecture's row amends the type's, or names a type for a config whose own is unknown."""
     rows = _rows("model_types.jsonl")
-    for row in rows.values():
-        if "layers" in row:
-            row["layers"] = {layer: LayerRule(**rule) for layer, rule in row["layers"].items()}
-    return {name: ModelType(**row) for name, row in rows.items()}
+    row, own = rows.get(name or "", {}), rows.get(architecture or "", {})
+    if not (row and "renamed_to" in own):
+        row = row | own | {"defaults": row.get("defaults", {}) | own.get("defaults", {})}
+    layers = row.get("layers", {ALL_LAYERS: {}})
+    return ModelType(**row | {"layers": {layer: LayerRule(**rule) for layer, rule in layers.items()}})
 
 
 @functools.cache
@@ -65,6 +73,7 @@ def diffusers_classes() -> dict[str, DiffusersClass]:
     return {name: DiffusersClass(**row) for name, row in _rows("diffusers_classes.jsonl").items()}
 
 
+@functools.cache
 def _rows(file: str) -> dict[str, Config]:
     rows = map(json.loads, resources.files(__package__).joinpath(file).read_text("utf-8").splitlines())
     return {row.pop("type"): row for row in rows}

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import warnings
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ import torch
 from ... import scaling
 from ...call import private
 from ...call.validate import MAX_HEAD_DIM, check_integer, shown
+from ...config._scalings import is_idle
 from .._shared import as_float
 from ._layers import (
     DynamicNTKScalingRotaryEmbedding,
@@ -22,10 +22,11 @@ from ._layers import (
 )
 
 _ORIGINAL = "original_max_position_embeddings"
-_DEEPSEEK_KEYS = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim")
+_YARN_KEYS = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "attention_factor", "truncate")
+_DEEPSEEK_TYPES = ("deepseek_yarn", "deepseek_llama_scaling")
 _OLD_TYPES = {"mrope": "default", "su": "longrope"}
 
-_built: dict[Any, tuple[Any, Any]] = {}  # a layer, and the keys that it did not read
+_built: dict[Hashable, RotaryEmbedding] = {}
 
 
 def _also_older_arguments(function: Callable[..., RotaryEmbedding]) -> Callable[..., RotaryEmbedding]:
@@ -44,6 +45,7 @@ def _also_older_arguments(function: Callable[..., RotaryEmbedding]) -> Callable[
         parameters = {
             **_as_block(rope_scaling),
             "rope_theta": base,
+            "partial_rotary_factor": None,
             "rope_dim": _share(rotary_dim, partial_rotary_factor),
         }
         return function(head_size, max_position, is_neox_style, parameters, dtype)
@@ -66,7 +68,7 @@ def _also_older_arguments(function: Callable[..., RotaryEmbedding]) -> Callable[
             share = partial_rotary_factor
         elif rotary_dim == _share(head_size, share):  # The caller has applied the block's share already.
             share = 1.0
-        parameters.setdefault("rope_dim", _share(rotary_dim, share))
+        parameters = {"rope_dim": _share(rotary_dim, share), **parameters, "partial_rotary_factor": None}
         return function(head_size, max_position, is_neox_style, parameters, dtype)
 
     @functools.wraps(function)
@@ -84,7 +86,7 @@ def _also_older_arguments(function: Callable[..., RotaryEmbedding]) -> Callable[
     return either
 
 
-def _share(size: Any, share: Any) -> int:
+def _share(size: object, share: object) -> int:
     values = as_float("head_size or rotary_dim", size) * as_float("partial_rotary_factor", share)
     if not 0 <= values < 2**63:
         raise ValueError(f"partial_rotary_factor {shown(share)} of {shown(size)} values is not a size")
@@ -110,8 +112,8 @@ def get_rope(
     """The layer for a config's `rope_parameters`. Equal arguments give the same object.
 
     The older `(head_size, rotary_dim, max_position, base, is_neox_style, rope_scaling, dtype)` works too, and so does
-    the one in between, with `rope_parameters` and no `base`. A key that the rope type does not read is named in a
-    warning.
+    the one in between, with `rope_parameters` and no `base`. A key that would change the rotation and that the rope
+    type does not read raises ValueError.
     """
     _refuse_dual_chunks(dual_chunk_attention_config)
     dtype = dtype or torch.get_default_dtype()
@@ -121,28 +123,27 @@ def get_rope(
     arguments = (head_size, max_position, is_neox_style, unread, dtype, mrope_positions_factor)
     # 8.0 equals 8, but is refused as a size. So each spelling is built once, and then gets the shared layer.
     key, spelling = _frozen(arguments, False), _frozen(arguments, True)
-    layer, unused = _built.get(spelling, (None, ()))
-    if layer is None or private.is_faking():
-        try:
-            layer, unused = _build(*arguments), sorted(unread, key=shown)
-        except KeyError as missing:
-            raise ValueError(
-                f"rope_parameters lacks {missing}, which its rope type needs: {shown(rope_parameters)}"
-            ) from None
-        if not private.is_faking():  # A fake table would serve no real model.
-            layer, _ = _built[spelling] = _built.setdefault(key, (layer, unused))
-    if unused:
-        warnings.warn(f"get_rope, like vLLM's, does not read {shown(unused)} of {shown(rope_parameters)}", stacklevel=3)
+    if spelling in _built and not private.is_faking():
+        return _built[spelling]
+    block = dict(unread)
+    try:
+        layer = _build(*arguments)
+    except KeyError as missing:
+        raise ValueError(f"rope_parameters lacks {missing}, which its rope type needs: {shown(block)}") from None
+    if unused := [name for name, value in unread.items() if not is_idle(name, value, block)]:
+        raise ValueError(f"this rope type cannot apply {shown(unused)} of {shown(block)}: correct or remove that")
+    if not private.is_faking():  # A fake table would serve no real model.
+        layer = _built[spelling] = _built.setdefault(key, layer)
     return layer
 
 
-def _as_block(parameters: Any) -> dict[str, Any]:
+def _as_block(parameters: Mapping[str, Any] | None) -> dict[str, Any]:
     if parameters and not isinstance(parameters, Mapping):
         raise TypeError(f"rope_parameters must be a dict or None, got {shown(parameters)}")
     return dict(parameters or {})
 
 
-def _frozen(value: Any, with_types: bool) -> Any:
+def _frozen(value: object, with_types: bool) -> Hashable:
     if isinstance(value, (dict, list, tuple)) and len(value) > MAX_HEAD_DIM:
         raise ValueError(f"get_rope got {shown(value)}, with more entries than any head has pairs")
     if isinstance(value, dict):
@@ -161,19 +162,25 @@ def _build(
     for name in ("use_fope", "is_deepseek_v4"):
         if unread.pop(name, False):
             raise NotImplementedError(f"rope_parameters sets {name}, which ropekit's get_rope does not support")
-    kind = unread.pop("rope_type", unread.pop("type", "default"))
-    kind = _OLD_TYPES.get(kind, kind) if isinstance(kind, str) else kind
+    kind, older = unread.pop("rope_type", unread.get("type", "default")), unread.pop("type", "default")
+    kind, older = (_OLD_TYPES.get(name, name) if isinstance(name, str) else name for name in (kind, older))
+    if older not in (kind, "default") and not (older == "yarn" and kind in _DEEPSEEK_TYPES):
+        raise ValueError(f"rope_parameters has rope_type {shown(kind)} and type {shown(older)}: remove one")
     base, share = unread.pop("rope_theta", 10_000), unread.pop("partial_rotary_factor", 1.0)
     if not 0 < as_float("partial_rotary_factor", share) <= 1:
         raise ValueError(f"partial_rotary_factor is {shown(share)}, expected a number above 0 and at most 1")
     check_integer("head_size", head_size)
     rotary_dim = unread.pop("rope_dim", None) or _share(head_size, share)
+    if share != 1 and rotary_dim != _share(head_size, share):
+        raise ValueError(f"rope_dim {shown(rotary_dim)} and partial_rotary_factor {share} disagree: remove one")
+    if unread.get(_ORIGINAL) == unread.get("max_trained_positions", length) and kind == "dynamic":
+        del unread[_ORIGINAL]
+    if unread.get("interleaved") is True and unread.setdefault("mrope_interleaved", True):
+        del unread["interleaved"]
     original = unread.pop(_ORIGINAL) if kind == "yarn" else length
     common = (head_size, rotary_dim, original, base, is_neox)
 
-    yarn = _take(unread, *_DEEPSEEK_KEYS, "attention_factor", "truncate") if kind == "yarn" else {}
-    if kind == "yarn" and not unread.pop("apply_yarn_scaling", True):
-        yarn.setdefault("attention_factor", unread.pop("attn_factor", 1.0))
+    yarn = _yarn_options(unread, original, together=True) if kind == "yarn" else {}
     if kind in ("default", "yarn") and "mrope_section" in unread:
         mrope = _take(unread, "mrope_section", "mrope_interleaved") | yarn
         mrope["scaling_factor"] = unread.pop("factor") if kind == "yarn" else None
@@ -190,7 +197,8 @@ def _build(
 
     part: tuple[scaling.Scaling, float]
     if kind == "proportional":  # The half pair more keeps the share from rounding down to one pair fewer.
-        part = scaling.Proportional(1.0, min((rotary_dim // 2 + 0.5) / (head_size // 2), 1.0)), length
+        share = min((rotary_dim // 2 + 0.5) / (head_size // 2), 1.0)
+        part = scaling.Proportional(unread.pop("factor", 1.0), share), length
         rotary_dim = head_size
     else:
         part = _scaling_and_rows(kind, unread, length)
@@ -208,17 +216,31 @@ def _scaling_and_rows(kind: str, unread: dict[str, Any], length: int) -> tuple[s
     if kind == "llama3":
         bands = {name: unread.pop(name) for name in ("low_freq_factor", "high_freq_factor")}
         return scaling.Llama3(unread.pop("factor"), unread.pop(_ORIGINAL), **bands), length
-    if kind in ("deepseek_yarn", "deepseek_llama_scaling"):
+    if kind in _DEEPSEEK_TYPES:
+        options = _yarn_options(unread, unread[_ORIGINAL], together=False)
         factor, original = unread.pop("factor"), unread.pop(_ORIGINAL)
-        return scaling.Yarn(factor, original, **_take(unread, *_DEEPSEEK_KEYS)), original * factor
+        return scaling.Yarn(factor, original, **options), original * factor
     if kind == "longrope":
         original, short, long = unread.pop(_ORIGINAL), unread.pop("short_factor"), unread.pop("long_factor")
-        mscales = _take(unread, "short_mscale", "long_mscale")
-        return scaling.LongRope(length / original, original, short, long, **mscales), length
+        mscales = _take(unread, "short_mscale", "long_mscale", "attention_factor")
+        return scaling.LongRope(unread.pop("factor", length / original), original, short, long, **mscales), length
     raise ValueError(
         f"rope_type is {shown(kind)}, expected default, linear, dynamic, ntk, yarn, deepseek_yarn, "
         "deepseek_llama_scaling, llama3, longrope or proportional"
     )
+
+
+def _yarn_options(unread: dict[str, Any], original: int, together: bool) -> dict[str, Any]:
+    """With `together`, the two mscales count only if both are set."""
+    options = _take(unread, *_YARN_KEYS)
+    if not unread.pop("apply_yarn_scaling", True):
+        options.setdefault("attention_factor", unread.pop("attn_factor", 1.0))
+    if unread.get("attn_factor", 1) != 1 and "attention_factor" not in options:  # It multiplies YaRN's own.
+        mscales = {name: options[name] for name in ("mscale", "mscale_all_dim") if name in options}
+        is_read = not together or (len(mscales) == 2 and all(mscales.values()))
+        own = scaling.Yarn(unread["factor"], original, **(mscales if is_read else {}))
+        options["attention_factor"] = own._attention_factor * as_float("attn_factor", unread.pop("attn_factor"))
+    return options
 
 
 def _take(unread: dict[str, Any], *names: str) -> dict[str, Any]:

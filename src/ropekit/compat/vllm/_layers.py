@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -55,7 +55,7 @@ class RotaryEmbedding(nn.Module):
 
     def forward(
         self, positions: Tensor, query: Tensor, key: Tensor | None = None, offsets: Tensor | None = None
-    ) -> tuple[Tensor, Any]:
+    ) -> tuple[Tensor, Tensor | None]:
         """Overwrite query and key with their rotation by row `positions + offsets`, and return them.
 
         Shapes and rounding are those of `rotary_embedding`.
@@ -66,7 +66,7 @@ class RotaryEmbedding(nn.Module):
 
     def forward_native(
         self, positions: Tensor, query: Tensor, key: Tensor | None = None, offsets: Tensor | None = None
-    ) -> tuple[Tensor, Any]:
+    ) -> tuple[Tensor, Tensor | None]:
         """The same values in new tensors. Differentiable."""
         return _forward.rotate_copies(self, positions, query, key, offsets, self._sections(positions))
 
@@ -83,7 +83,7 @@ class RotaryEmbedding(nn.Module):
         return None
 
     @torch.inference_mode(False)  # get_rope may hand this layer to a model that trains.
-    def _apply(self, fn: Any, recurse: bool = True) -> RotaryEmbedding:
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> RotaryEmbedding:
         """No checkpoint holds the table, so it keeps its values through `to("meta")` and `to_empty`."""
         table = self._buffers.get("cos_sin_cache")
         super()._apply(fn, recurse)

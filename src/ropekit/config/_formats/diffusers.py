@@ -1,14 +1,12 @@
 """diffusers' config.json, by its `_class_name`. Most classes give each position axis a ladder of frequencies."""
 
 from collections.abc import Callable
-from typing import Any
 
 from ... import axes
 from ...scaling import Ntk
-from .._messages import no_rope
 from .._model import Model, head_dim
 from .._table import DiffusersClass, ModelType, diffusers_classes
-from .._values import Config, Overrides, counts, flag, head_size, positive, whole, without_nulls
+from .._values import Config, Overrides, counts, flag, head_size, no_rope, positive, whole, without_nulls
 
 _SCALES: tuple[str, ...] = ("rope_scale", "scale_factor", "rope_temporal_scale")
 _SAME = (*_SCALES, "rope_freq_dim", "rotary_dim", "rope_scaling")
@@ -83,7 +81,7 @@ def read_class(name: str, row: DiffusersClass, stated: Config, overrides: Overri
         arguments = {"rotary_dim": sum(dims)}
 
     ignored = {key: value for key, value in stated.items() if key not in row.defaults and key not in row.inert}
-    return Model(name, ModelType(row.pairing), config, arguments, [(f"{name} does not take it", ignored)])
+    return Model(name, ModelType(row.pairing), config, arguments, [(" (its class does not take it)", ignored)])
 
 
 def _one_ladder(config: Config, sections: list[int] | None, overrides: Overrides) -> Config:
@@ -115,7 +113,7 @@ def _ladders(dims: list[int], base: float, scales: Config, alternating: bool) ->
 
 
 def _per_axis(key: str, scales: Config, count: int) -> list[float]:
-    values: Any = scales.get(key, [1] * count)
+    values = scales.get(key, [1] * count)
     if not isinstance(values, list) or len(values) != count:
         raise ValueError(f"{key} must be a list with a number for each of the {count} position axes, got {values!r}")
     return [positive(f"each of {key}", value) for value in values]

@@ -1,9 +1,7 @@
 """Meta's and Mistral's params.json. Their weights keep the two values of a pair side by side."""
 
-from .._families import FAMILIES
-from .._messages import warn
 from .._model import WITHOUT_ROPE, Model, with_usual_names
-from .._table import ModelType
+from .._table import ModelType, model_type
 from .._values import Config, Overrides, flag, without_nulls
 
 # Most files have no model_type. Mistral's later ones and MLX's copies have these.
@@ -22,13 +20,12 @@ def read(config: Config, overrides: Overrides) -> Model | None:
     if config.get("model_type") not in _TYPES:
         return None
     config = with_usual_names(config | {"hidden_size": config["dim"]})
-    if config.pop("lerope", None):
-        FAMILIES["mistral_large4_text"](config, overrides)
+    asks = model_type("mistral_large4_text").asks if config.pop("lerope", None) else {}
     if config.pop("nope_layer_interval", None):
         config[WITHOUT_ROPE] = ["full_attention"] if "attention_chunk_size" in config else []
     is_llama_4 = WITHOUT_ROPE in config or "moe_args" in config
 
-    # Of several scalings the first is used, and the others stay to be named.
+    # Of several scalings the first is used, and the others stay to be refused.
     if not config.get("rope_scaling") and config.get("yarn"):
         config["rope_scaling"] = _yarn(config.pop("yarn"), is_latent="qk_rope_head_dim" in config)
     if not config.get("rope_scaling") and flag("use_scaled_rope", config.pop("use_scaled_rope", False)):
@@ -37,7 +34,7 @@ def read(config: Config, overrides: Overrides) -> Model | None:
     if "rope_theta" not in config and "base" not in overrides:
         config["rope_theta"] = 500_000 if is_llama_4 else _earliest_base(config)
     pairing = "half" if flag("use_hf_rope", config.pop("use_hf_rope", False)) else "interleaved"  # ExecuTorch's key
-    return Model(config.get("model_type"), ModelType(pairing, softmax="qk_rope_head_dim" in config), config)
+    return Model(config.get("model_type"), ModelType(pairing, softmax="qk_rope_head_dim" in config, asks=asks), config)
 
 
 def _earliest_base(config: Config) -> int:
@@ -46,7 +43,7 @@ def _earliest_base(config: Config) -> int:
     if not is_mistral or "sliding_window" in config:
         return 10_000
     if "moe" not in config:
-        warn("the params.json has no rope_theta; 1000000 is used, as in Mistral's code without a sliding_window")
+        raise ValueError("the params.json has no rope_theta, and Mistral's releases assume different ones: pass base=")
     return 1_000_000
 
 
