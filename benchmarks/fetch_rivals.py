@@ -68,6 +68,8 @@ def build_flashinfer(unpacked: Path, folder: Path) -> None:
     root = unpacked / "flashinfer/data"
     sources = [root / "csrc" / f"{form % name}.cu" for name in FLASHINFER for form in ("%s", "flashinfer_%s_binding")]
     includes = "include csrc cutlass/include cccl/cub cccl/thrust cccl/libcudacxx/include"
+    for header in ("cublasLt.h", "cublas_v2.h", "curand_kernel.h"):  # The norm includes these, and uses none.
+        (root / "include" / header).touch()
     dtypes = " ".join(f"-DFLASHINFER_ENABLE_{dtype}" for dtype in ("F16", "BF16", "FP8_E4M3", "FP8_E5M2"))
     flags = f"-std=c++17 -use_fast_math -DNDEBUG -DENABLE_BF16 -DENABLE_FP8 {dtypes}"
     nvcc(folder / "flashinfer.so", sources, [root / name for name in includes.split()], flags)

@@ -48,7 +48,7 @@ class Mla(Workload):
         size, dtype = (len(self.pages), PAGE_SIZE, LATENT + ROTARY), self.caches[0][0].dtype
         self.caches = [torch.zeros(size, dtype=dtype, device=device).unsqueeze(0) for _ in self.q]
         self.q_outs = [q if job.inplace else torch.empty(q.shape, dtype=FP8, device=device) for q in self.q]
-        self.weight = 1 + self.random(LATENT) / 10
+        self.weight = self.random(LATENT).sign()  # Any other size would compound from call to call.
         self.normed = self.random(tokens, LATENT)  # The rivals' norms write here, and not in place.
 
     def one_set(self) -> tuple[Tensor, ...]:

@@ -47,6 +47,9 @@ def usual_calls(target):
     latent, rows = torch.empty(2, 1, 512, dtype=q.dtype), torch.empty(4, 1, 640, dtype=q.dtype).split([512, 128], -1)
     mla = computed._replace(options=options._replace(v_eps=1e-6, inplace=True), k=k[:, :1], slots=positions)
     yield "norm of v", mla._replace(v=latent, v_weight=latent[0, 0], v_cache=rows[0], k_cache=rows[1]), 0
+    odd = torch.empty(1, 2, 145, dtype=torch.float64)[..., :144]
+    centred = Options(q_start=16, eps=1e-6, subtract_mean=True, after_rotation=True, inplace=True)
+    yield "layer norm after a partial rotation", Call(centred, odd, positions=scale, inv_freq=odd[0, 0, :64]), 0
     sums = torch.empty(2, 40, 128).split([32, 8], 1)
     yield "backward", normed._replace(q_grad=q, k_grad=k, q_sums=sums[0], k_sums=sums[1]), 0
     matrices = torch.empty(48 * 128, 1024, dtype=q.dtype).split([4096, 1024, 1024])

@@ -224,9 +224,11 @@ def _side_spec(
     # Triton gives a part with fewer values than threads to several threads at once.
     changed = [pairs, start, dim - start - 2 * pairs] if options.has_norm() else [pairs]
     shared = any(0 < rows * part < threads for part in changed)
-    # A wide matmul tile would spill its registers over the sums of a head's several parts.
-    crowded = tile.matmul is not None and tile.matmul.split_k == 1 and 2 * pairs < dim
-    is_simple = not (options.subtract_mean or options.after_rotation or layout.is_backward() or crowded)
+    sums_in_place = options.subtract_mean or options.after_rotation or layout.is_backward()
+    if 2 * pairs < dim and options.subtract_mean and options.after_rotation:
+        sums_in_place = False  # Triton 3.6 fails on some of these, where it moves conversions between layouts.
+    elif 2 * pairs < dim and tile.matmul and tile.matmul.split_k == 1:
+        sums_in_place = True  # A wide matmul tile would spill its registers over the sums of a head's several parts.
     return SideSpec(
         heads=heads,
         repeat=repeat,
@@ -250,7 +252,7 @@ def _side_spec(
         subtract_mean=options.subtract_mean,
         across_heads=options.across_heads,
         after_rotation=options.after_rotation,
-        sums_in_place=not options.across_heads and not is_simple,
+        sums_in_place=sums_in_place and not options.across_heads,
     )
 
 
