@@ -205,8 +205,8 @@ def cpu() -> str:
 def accuracy() -> str:
     row = rows_of("accuracy")[0]
     lines = [[name, f"{error * 1e3:.2f}e-3"] for name, error in row["relative"].items()]
-    worst = f"On an {row['card']}, the largest error over all those positions is {row['angle']:.1e}."
-    return f"{worst}\n\n{table(['bfloat16 result', 'Relative error'], lines)}"
+    worst = f"where the largest error of `Rope`'s cos and sin at any position up to 2^24 is {row['angle']:.1e}."
+    return f"{table(['bfloat16 result', 'Relative error'], lines)}\n\nThat is on an {row['card']}, {worst}"
 
 
 def plot() -> None:

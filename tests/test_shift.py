@@ -1,9 +1,13 @@
 """Moving keys that are already rotated."""
 
+import re
+from pathlib import Path
+
 import pytest
 import torch
 from eager import assert_same, randn
 
+import ropekit
 from ropekit import Rope, scaling, use_backend
 from ropekit.call import constants
 from ropekit.call.operands import FP8
@@ -199,3 +203,15 @@ def test_tracers_and_the_default_dtype_change_no_bit():
             assert_same(move(keys.clone()), expected)
         finally:
             torch.set_default_dtype(torch.float32)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, *NARROW[:4]], ids=str)
+def test_the_manuals_window_holds_each_key_rounded_once(dtype):
+    page = (Path(__file__).parents[1] / "docs/recipes.md").read_text()
+    loop = re.search(r"^for t in range\(sinks.*?(?=^```)", page, re.M | re.S)[0]
+    rope, keys = Rope(16), torch.randn(500, 2, 16).to(torch.bfloat16 if dtype in FP8 else dtype)
+    k_cache, scale = torch.zeros(16, 2, 16).to(dtype), torch.tensor(1.0) if dtype in FP8 else None
+    names = {"rope": rope, "keys": keys, "k_cache": k_cache, "sinks": 4, "window": 12, "scale": scale, "device": "cpu"}
+    exec(loop.replace("keep_k", "k_scale=scale, keep_k"), names | {"torch": torch, "ropekit": ropekit})
+    right = rope(None, torch.cat([keys[:4], keys[-12:]]), torch.arange(484, 500))[1].to(dtype).float()
+    assert_same(k_cache.float(), torch.cat([right[:4], right[4:].roll((488 - 4) % 12, 0)]))
