@@ -82,7 +82,7 @@ def _bench(arguments: argparse.Namespace) -> int:
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="ropekit", description="Fused rotary position embedding kernels for PyTorch.")
-    parser.add_argument("--version", action="version", version=f"ropekit {machine.version('ropekit')}")
+    parser.add_argument("--version", action="version", version=f"ropekit {machine.versions()['ropekit']}")
     commands = parser.add_subparsers(required=True, metavar="{info,bench}")
     shared = argparse.ArgumentParser(add_help=False)
     shared.add_argument("model", nargs="?", metavar="MODEL", help="a config file, a model's folder, or a cached Hub id")

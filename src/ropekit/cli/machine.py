@@ -6,6 +6,7 @@ import importlib.metadata
 import os
 import platform
 import re
+import sys
 from pathlib import Path
 from typing import Any
 
@@ -42,7 +43,7 @@ def as_text(report: dict[str, Any]) -> str:
     return "\n\n".join(filter(None, parts))
 
 
-def version(package: str) -> str | None:
+def _version(package: str) -> str | None:
     try:
         return importlib.metadata.version(package)
     except importlib.metadata.PackageNotFoundError:
@@ -51,11 +52,11 @@ def version(package: str) -> str | None:
 
 def versions() -> dict[str, str | None]:
     return {
-        "ropekit": version("ropekit"),
+        "ropekit": sys.modules["ropekit"].__version__,  # It may run from a checkout, without being installed.
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "triton": next(filter(None, map(version, ("triton", "triton-rocm", "pytorch-triton"))), None),
-        "numba": version("numba"),
+        "triton": next(filter(None, map(_version, ("triton", "triton-rocm", "pytorch-triton"))), None),
+        "numba": _version("numba"),
     }
 
 

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -17,7 +15,7 @@ from ._shared import as_float, check_rank, check_tensors, needs_grad, pairing, u
 _INPUTS = ("q_rope", "k_rope", "q_nope", "k_nope")
 _NAMES = (*_INPUTS, *[f"{name}_out" for name in _INPUTS], "cos_sin_cache", "pos_ids")
 _MAX_CHECKED = 1024
-_checked: set[Any] = set()
+_checked: set[tuple[object, ...]] = set()
 
 
 def rope_quantize_fp8(
@@ -79,7 +77,14 @@ def rope_quantize_fp8(
 
 
 def _describe_quantized(
-    is_neox: bool, rope: Any, nope: Any, rope_out: Any, nope_out: Any, table: Tensor, positions: Tensor, divisor: Tensor
+    is_neox: bool,
+    rope: Tensor,
+    nope: Tensor,
+    rope_out: Tensor,
+    nope_out: Tensor,
+    table: Tensor,
+    positions: Tensor,
+    divisor: Tensor,
 ) -> Call:
     for x, out in ((rope, rope_out), (nope, nope_out)):
         if out.shape != x.shape:

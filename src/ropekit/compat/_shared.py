@@ -5,36 +5,37 @@ from __future__ import annotations
 import itertools
 import math
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..call.description import Call, Describe, Options
+from ..call.description import Call, Describe, Options, Outputs
 from ..call.validate import MAX_HEAD_DIM, shown
 from ..torch_ops.router import run, run_call
 
 # A function of ropekit.axes and its sections. The axes themselves are built only when a plan is.
 Sections = tuple[Callable[[Sequence[int]], tuple[int, ...]], tuple[int, ...]]
+Settings = tuple[object, ...]
 
 
-def check_tensors(**named: Any) -> None:
+def check_tensors(**named: object) -> None:
     for name, value in named.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
 
 
-def check_rank(name: str, x: Any, rank: int, expected: str) -> None:
+def check_rank(name: str, x: Tensor, rank: int, expected: str) -> None:
     check_tensors(**{name: x})
     if x.dim() != rank:
         raise ValueError(f"{name} has shape {list(x.shape)}, expected {expected}")
 
 
-def as_integer(name: str, value: Any) -> Any:
+def as_integer(name: str, value: Any) -> int:
     """NumPy's integers will do, and so will a tensor of one."""
     if isinstance(value, (int, torch.SymInt)):
-        return value
+        return value  # type: ignore[return-value]
     try:
         return operator.index(value)
     except TypeError:
@@ -48,7 +49,7 @@ def as_float(name: str, value: Any) -> float:
         raise TypeError(f"{name} must be a number, got {shown(value)}") from None
 
 
-def as_sections(value: Any) -> tuple[Any, ...]:
+def as_sections(value: Iterable[int]) -> tuple[int, ...]:
     try:
         sections = tuple(itertools.islice(value, MAX_HEAD_DIM + 1))
     except TypeError:
@@ -62,28 +63,21 @@ def pairing(is_neox: bool) -> str:
     return "half" if is_neox else "interleaved"
 
 
-def same_dtype(x: Any, cos: Tensor, sin: Tensor) -> bool:
+def same_dtype(x: Tensor | None, cos: Tensor, sin: Tensor) -> bool:
     """Whether stepwise rounding is possible. Eager code would promote a mixed product, and round once."""
     return isinstance(x, Tensor) and x.dtype == cos.dtype == sin.dtype
 
 
-def contiguous_destination(x: Any) -> Any:
-    """Where the result goes for a kernel that works in place on `x.contiguous()`."""
-    if not isinstance(x, Tensor) or x.is_contiguous():
-        return x
-    return torch.empty_like(x, memory_format=torch.contiguous_format)
-
-
-def needs_grad(*tensors: Any) -> bool:
+def needs_grad(*tensors: object) -> bool:
     return torch.is_grad_enabled() and any(isinstance(x, Tensor) and x.requires_grad for x in tensors)
 
 
-def run_allocating(call: Call) -> tuple[Tensor, Any]:
+def run_allocating(call: Call) -> Outputs:
     """Rotate q and k into tensors that the core allocates, as autograd and compilers want it to."""
     return run_call(call._replace(options=call.options._replace(inplace=False), v=None))
 
 
-def run_on_copies(describe: Describe, settings: Any, tensors: tuple[Any, ...]) -> tuple[Tensor, Any]:
+def run_on_copies(describe: Describe, settings: Settings, tensors: tuple[Any, ...]) -> Outputs:
     """New, differentiable results of a call on `(positions, query, key, table, offsets)`, shaped like query and key.
 
     `describe` takes those and then two outputs. The core would give results the heads that it was shown.
@@ -97,12 +91,24 @@ def run_on_copies(describe: Describe, settings: Any, tensors: tuple[Any, ...]) -
     return outs
 
 
-def _new_like(x: Any) -> Any:
+def run_on_contiguous(describe: Describe, settings: Settings, tensors: tuple[Any, ...]) -> tuple[Tensor, Tensor]:
+    """As `run_on_copies`, but like a kernel that works in place on `query.contiguous()` and `key.contiguous()`."""
+    _, query, key, *_ = tensors
+    q, k = _contiguous_like(query), _contiguous_like(key)
+    run(describe, settings, (*tensors, None, None) if q is query and k is key else (*tensors, q, k))
+    return q, k
+
+
+def _contiguous_like(x: Tensor) -> Tensor:
+    return x.new_empty(x.shape) if isinstance(x, Tensor) and not x.is_contiguous() else x
+
+
+def _new_like(x: Tensor | None) -> Tensor | None:
     """What is not a tensor is left for the checks to name."""
     return torch.empty_like(x) if isinstance(x, Tensor) else None
 
 
-def with_heads(name: str, x: Any, tokens: Sequence[int], head_size: int) -> Any:
+def with_heads(name: str, x: Tensor | None, tokens: Sequence[int], head_size: int) -> Tensor | None:
     """`[tokens..., heads * head_size]` or `[tokens..., heads, head_size]` as the latter. None stays None.
 
     Engines flatten the token axes of positions and of x independently, so either may have fewer.
@@ -134,7 +140,7 @@ def with_heads(name: str, x: Any, tokens: Sequence[int], head_size: int) -> Any:
     )
 
 
-def split_qkv(qkv: Any, q_heads: int, k_heads: int, v_heads: int, head_dim: int) -> tuple[Tensor, Tensor, Tensor]:
+def split_qkv(qkv: Tensor, q_heads: int, k_heads: int, v_heads: int, head_dim: int) -> tuple[Tensor, Tensor, Tensor]:
     """Three views `[tokens, heads, head_dim]` of a projection's flat result."""
     q_heads, k_heads, v_heads = [as_integer("a number of heads", count) for count in (q_heads, k_heads, v_heads)]
     heads, head_dim = q_heads + k_heads + v_heads, as_integer("head_dim", head_dim)
@@ -146,7 +152,7 @@ def split_qkv(qkv: Any, q_heads: int, k_heads: int, v_heads: int, head_dim: int)
     return qkv[:, :q_heads], qkv[:, q_heads : q_heads + k_heads], qkv[:, q_heads + k_heads :]
 
 
-def unpack(cos_sin_cache: Any) -> tuple[Tensor, Tensor]:
+def unpack(cos_sin_cache: Tensor) -> tuple[Tensor, Tensor]:
     """cos and sin, `[rows, pairs]` each, of a packed table."""
     check_tensors(cos_sin_cache=cos_sin_cache)
     if cos_sin_cache.dim() != 2 or cos_sin_cache.shape[1] % 2:
@@ -157,7 +163,7 @@ def unpack(cos_sin_cache: Any) -> tuple[Tensor, Tensor]:
     return cos_sin_cache[:, :pairs], cos_sin_cache[:, pairs:]
 
 
-def unpack_float32(cos_sin_cache: Any) -> tuple[Tensor, Tensor]:
+def unpack_float32(cos_sin_cache: Tensor) -> tuple[Tensor, Tensor]:
     cos, sin = unpack(cos_sin_cache)
     if cos.dtype != torch.float32:
         raise ValueError(f"cos_sin_cache has dtype {cos.dtype}, expected float32")
@@ -170,11 +176,11 @@ def table_call(
     sections: Sections | None,
     positions: Tensor,
     query: Tensor,
-    key: Any,
+    key: Tensor | None,
     cos_sin: tuple[Tensor, Tensor],
-    offsets: Any,
-    q_out: Any,
-    k_out: Any,
+    offsets: Tensor | None,
+    q_out: Tensor | None,
+    k_out: Tensor | None,
 ) -> Call:
     """The call of a vLLM-style layer: rounded by its table's dtype, and in place unless it has outputs."""
     options = Options(

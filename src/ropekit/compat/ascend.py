@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from ..call.description import Call, Options
 from ..call.validate import shown
-from ..torch_ops.router import run
-from ._shared import as_integer, check_rank, check_tensors, contiguous_destination, pairing, unpack
+from ._shared import as_integer, check_rank, check_tensors, pairing, run_on_contiguous, unpack
 
 __all__ = ["init_device_properties_triton", "rope_forward_triton"]
 
@@ -23,8 +20,8 @@ def rope_forward_triton(
     k: Tensor,
     cos: Tensor | None = None,
     sin: Tensor | None = None,
-    cos_sin_cache: Any = None,
-    positions: Any = None,
+    cos_sin_cache: Tensor | int | None = None,
+    positions: Tensor | bool | None = None,
     rope_dim: int = -1,
     is_neox_style: bool = True,
 ) -> tuple[Tensor, Tensor]:
@@ -35,27 +32,22 @@ def rope_forward_triton(
     `[tokens, rope_dim / 2]`. The older signature, `(q, k, cos, sin, rope_dim, is_neox_style)`, works too.
     """
     if isinstance(cos_sin_cache, int):
-        rope_dim, is_neox_style = cos_sin_cache, is_neox_style if positions is None else positions
+        rope_dim, is_neox_style = cos_sin_cache, is_neox_style if positions is None else bool(positions)
         cos_sin_cache = positions = None
-    q_out, k_out = contiguous_destination(q), contiguous_destination(k)
-    inplace = q_out is q and k_out is k
-    outs = (None, None) if inplace else (q_out, k_out)
-    run(_describe, (rope_dim, is_neox_style, inplace), (q, k, cos, sin, cos_sin_cache, positions, *outs))
-    return q_out, k_out
+    return run_on_contiguous(_describe, (rope_dim, is_neox_style), (positions, q, k, cos_sin_cache, cos, sin))
 
 
 def _describe(
     rope_dim: int,
     is_neox: bool,
-    inplace: bool,
+    positions: Tensor | None,
     q: Tensor,
     k: Tensor,
-    cos: Any,
-    sin: Any,
-    table: Any,
-    positions: Any,
-    q_out: Any,
-    k_out: Any,
+    table: Tensor | None,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    q_out: Tensor | None,
+    k_out: Tensor | None,
 ) -> Call:
     check_rank("q", q, 3, "[tokens, heads, head_dim]")
     rope_dim = -1 if rope_dim == -1 else as_integer("rope_dim", rope_dim)
@@ -70,7 +62,7 @@ def _describe(
     else:
         raise ValueError("give either cos and sin, or cos_sin_cache and positions")
     rotary_dim = 2 * cos.shape[-1] if rope_dim == -1 else rope_dim
-    options = Options(rotary_dim=rotary_dim, pairing=pairing(is_neox), inplace=inplace)
+    options = Options(rotary_dim=rotary_dim, pairing=pairing(is_neox), inplace=q_out is None)
     return Call(options, q, k, cos, sin, positions, q_out=q_out, k_out=k_out)
 
 

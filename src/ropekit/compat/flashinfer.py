@@ -6,7 +6,7 @@ A function whose name ends in `_inplace` overwrites q and k and returns None. It
 from __future__ import annotations
 
 import operator
-from typing import Any
+from typing import Generic, TypeVar
 
 from torch import Tensor
 
@@ -35,134 +35,92 @@ __all__ = [
 ]
 
 _NAMES = ("q", "indptr", "offsets")
+Bands = tuple[float, float, int]  # Llama 3.1's low and high factor, and its trained length
+Result = TypeVar("Result")
 
 
-def apply_rope_pos_ids(
-    q: Tensor,
-    k: Tensor,
-    pos_ids: Tensor,
-    rotary_dim: int | None = None,
-    interleave: bool = False,
-    rope_scale: float = 1,
-    rope_theta: float = 1e4,
-) -> tuple[Tensor, Tensor]:
-    """Rotate by pos_ids, `[tokens]`, with every frequency divided by `rope_scale`. No table is needed."""
-    return run(_describe, (rotary_dim, interleave, rope_scale, rope_theta, None, False), (q, k, pos_ids))
+class _Calls(Generic[Result]):
+    """The calls that need no table. One instance gives new tensors, and the other their `_inplace` twins."""
+
+    def __init__(self, inplace: bool) -> None:
+        self.inplace = inplace
+
+    def apply_rope_pos_ids(
+        self,
+        q: Tensor,
+        k: Tensor,
+        pos_ids: Tensor,
+        rotary_dim: int | None = None,
+        interleave: bool = False,
+        rope_scale: float = 1,
+        rope_theta: float = 1e4,
+    ) -> Result:
+        """Rotate by pos_ids, `[tokens]`, with every frequency divided by `rope_scale`. No table is needed."""
+        return self._run((rotary_dim, interleave, rope_scale, rope_theta, None, self.inplace), q, k, pos_ids)
+
+    def apply_rope(
+        self,
+        q: Tensor,
+        k: Tensor,
+        indptr: Tensor,
+        offsets: Tensor,
+        rotary_dim: int | None = None,
+        interleave: bool = False,
+        rope_scale: float = 1,
+        rope_theta: float = 1e4,
+    ) -> Result:
+        """`apply_rope_pos_ids` for sequences bounded by indptr, `[batch + 1]`, starting at offsets, `[batch]`."""
+        pos_ids = packed_positions(q, indptr, offsets, _NAMES)
+        return self._run((rotary_dim, interleave, rope_scale, rope_theta, None, self.inplace), q, k, pos_ids)
+
+    def apply_llama31_rope_pos_ids(
+        self,
+        q: Tensor,
+        k: Tensor,
+        pos_ids: Tensor,
+        rotary_dim: int | None = None,
+        interleave: bool = False,
+        rope_scale: float = 8,
+        rope_theta: float = 5e5,
+        low_freq_factor: float = 1,
+        high_freq_factor: float = 4,
+        old_context_len: int = 8192,
+    ) -> Result:
+        """Rotate by pos_ids, `[tokens]`, with Llama 3.1's scaled frequencies."""
+        bands = (low_freq_factor, high_freq_factor, old_context_len)
+        return self._run((rotary_dim, interleave, rope_scale, rope_theta, bands, self.inplace), q, k, pos_ids)
+
+    def apply_llama31_rope(
+        self,
+        q: Tensor,
+        k: Tensor,
+        indptr: Tensor,
+        offsets: Tensor,
+        rotary_dim: int | None = None,
+        interleave: bool = False,
+        rope_scale: float = 8,
+        rope_theta: float = 5e5,
+        low_freq_factor: float = 1,
+        high_freq_factor: float = 4,
+        old_context_len: int = 8192,
+    ) -> Result:
+        """`apply_llama31_rope_pos_ids` for sequences, with indptr and offsets as in `apply_rope`."""
+        pos_ids = packed_positions(q, indptr, offsets, _NAMES)
+        bands = (low_freq_factor, high_freq_factor, old_context_len)
+        return self._run((rotary_dim, interleave, rope_scale, rope_theta, bands, self.inplace), q, k, pos_ids)
+
+    def _run(self, settings: tuple[object, ...], *tensors: Tensor) -> Result:
+        results = run(_describe, settings, tensors)
+        return None if self.inplace else results  # type: ignore[return-value]
 
 
-def apply_rope_pos_ids_inplace(
-    q: Tensor,
-    k: Tensor,
-    pos_ids: Tensor,
-    rotary_dim: int | None = None,
-    interleave: bool = False,
-    rope_scale: float = 1,
-    rope_theta: float = 1e4,
-) -> None:
-    """`apply_rope_pos_ids` in place."""
-    run(_describe, (rotary_dim, interleave, rope_scale, rope_theta, None, True), (q, k, pos_ids))
-
-
-def apply_rope(
-    q: Tensor,
-    k: Tensor,
-    indptr: Tensor,
-    offsets: Tensor,
-    rotary_dim: int | None = None,
-    interleave: bool = False,
-    rope_scale: float = 1,
-    rope_theta: float = 1e4,
-) -> tuple[Tensor, Tensor]:
-    """`apply_rope_pos_ids` for sequences bounded by indptr, `[batch + 1]`, starting at offsets, `[batch]`."""
-    pos_ids = packed_positions(q, indptr, offsets, _NAMES)
-    return apply_rope_pos_ids(q, k, pos_ids, rotary_dim, interleave, rope_scale, rope_theta)
-
-
-def apply_rope_inplace(
-    q: Tensor,
-    k: Tensor,
-    indptr: Tensor,
-    offsets: Tensor,
-    rotary_dim: int | None = None,
-    interleave: bool = False,
-    rope_scale: float = 1,
-    rope_theta: float = 1e4,
-) -> None:
-    """`apply_rope` in place."""
-    pos_ids = packed_positions(q, indptr, offsets, _NAMES)
-    apply_rope_pos_ids_inplace(q, k, pos_ids, rotary_dim, interleave, rope_scale, rope_theta)
-
-
-def apply_llama31_rope_pos_ids(
-    q: Tensor,
-    k: Tensor,
-    pos_ids: Tensor,
-    rotary_dim: int | None = None,
-    interleave: bool = False,
-    rope_scale: float = 8,
-    rope_theta: float = 5e5,
-    low_freq_factor: float = 1,
-    high_freq_factor: float = 4,
-    old_context_len: int = 8192,
-) -> tuple[Tensor, Tensor]:
-    """Rotate by pos_ids, `[tokens]`, with Llama 3.1's scaled frequencies."""
-    bands = (low_freq_factor, high_freq_factor, old_context_len)
-    return run(_describe, (rotary_dim, interleave, rope_scale, rope_theta, bands, False), (q, k, pos_ids))
-
-
-def apply_llama31_rope_pos_ids_inplace(
-    q: Tensor,
-    k: Tensor,
-    pos_ids: Tensor,
-    rotary_dim: int | None = None,
-    interleave: bool = False,
-    rope_scale: float = 8,
-    rope_theta: float = 5e5,
-    low_freq_factor: float = 1,
-    high_freq_factor: float = 4,
-    old_context_len: int = 8192,
-) -> None:
-    """`apply_llama31_rope_pos_ids` in place."""
-    bands = (low_freq_factor, high_freq_factor, old_context_len)
-    run(_describe, (rotary_dim, interleave, rope_scale, rope_theta, bands, True), (q, k, pos_ids))
-
-
-def apply_llama31_rope(
-    q: Tensor,
-    k: Tensor,
-    indptr: Tensor,
-    offsets: Tensor,
-    rotary_dim: int | None = None,
-    interleave: bool = False,
-    rope_scale: float = 8,
-    rope_theta: float = 5e5,
-    low_freq_factor: float = 1,
-    high_freq_factor: float = 4,
-    old_context_len: int = 8192,
-) -> tuple[Tensor, Tensor]:
-    """`apply_llama31_rope_pos_ids` for sequences bounded by indptr, `[batch + 1]`, starting at offsets, `[batch]`."""
-    pos_ids = packed_positions(q, indptr, offsets, _NAMES)
-    bands = (low_freq_factor, high_freq_factor, old_context_len)
-    return apply_llama31_rope_pos_ids(q, k, pos_ids, rotary_dim, interleave, rope_scale, rope_theta, *bands)
-
-
-def apply_llama31_rope_inplace(
-    q: Tensor,
-    k: Tensor,
-    indptr: Tensor,
-    offsets: Tensor,
-    rotary_dim: int | None = None,
-    interleave: bool = False,
-    rope_scale: float = 8,
-    rope_theta: float = 5e5,
-    low_freq_factor: float = 1,
-    high_freq_factor: float = 4,
-    old_context_len: int = 8192,
-) -> None:
-    """`apply_llama31_rope` in place."""
-    pos_ids = packed_positions(q, indptr, offsets, _NAMES)
-    bands = (low_freq_factor, high_freq_factor, old_context_len)
-    apply_llama31_rope_pos_ids_inplace(q, k, pos_ids, rotary_dim, interleave, rope_scale, rope_theta, *bands)
+_new, _inplace = _Calls[tuple[Tensor, Tensor]](False), _Calls[None](True)
+apply_rope_pos_ids, apply_rope_pos_ids_inplace = _new.apply_rope_pos_ids, _inplace.apply_rope_pos_ids
+apply_rope, apply_rope_inplace = _new.apply_rope, _inplace.apply_rope
+apply_llama31_rope_pos_ids = _new.apply_llama31_rope_pos_ids
+apply_llama31_rope_pos_ids_inplace = _inplace.apply_llama31_rope_pos_ids
+apply_llama31_rope, apply_llama31_rope_inplace = _new.apply_llama31_rope, _inplace.apply_llama31_rope
+mla_rope_quantize_fp8 = rope_quantize_fp8
 
 
 def apply_rope_with_cos_sin_cache(
@@ -179,17 +137,10 @@ def apply_rope_with_cos_sin_cache_inplace(
     run(_describe_tabled, (head_size, is_neox), (positions, query, key, cos_sin_cache, None, None, None))
 
 
-mla_rope_quantize_fp8 = rope_quantize_fp8
-
-
 @private.assume_constant_result
-def _frequencies(rotary_dim: int, scale: float, theta: float, bands: Any) -> str:
-    if bands is None:
-        return Rope(rotary_dim, theta, scaling=Linear(scale))._frequencies()
-    low, high, length = bands
-    return Rope(
-        rotary_dim, theta, scaling=Llama3(scale, length, low_freq_factor=low, high_freq_factor=high)
-    )._frequencies()
+def _frequencies(rotary_dim: int, scale: float, theta: float, bands: Bands | None) -> str:
+    scaling = Llama3(scale, bands[2], low_freq_factor=bands[0], high_freq_factor=bands[1]) if bands else Linear(scale)
+    return Rope(rotary_dim, theta, scaling=scaling)._frequencies()
 
 
 def _describe(
@@ -197,7 +148,7 @@ def _describe(
     interleave: bool,
     scale: float,
     theta: float,
-    bands: Any,
+    bands: Bands | None,
     inplace: bool,
     q: Tensor,
     k: Tensor,
@@ -215,11 +166,11 @@ def _describe_tabled(
     is_neox: bool,
     positions: Tensor,
     query: Tensor,
-    key: Tensor,
+    key: Tensor | None,
     table: Tensor,
-    offsets: None,
-    q_out: Any,
-    k_out: Any,
+    offsets: Tensor | None,
+    q_out: Tensor | None,
+    k_out: Tensor | None,
 ) -> Call:
     options = Options(pairing=pairing(is_neox), inplace=q_out is None)
     return flat_call(Call(options, query, key, *unpack_float32(table), positions, q_out=q_out, k_out=k_out), head_size)

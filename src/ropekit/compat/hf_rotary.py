@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from torch import Tensor
 
 from ..call.description import Call, Options
@@ -38,7 +36,14 @@ def apply_rotary_transformers(
 
 
 def _describe_pairs(
-    conj: bool, inplace: bool, x1: Tensor, x2: Tensor, cos: Tensor, sin: Tensor, out1: Any, out2: Any
+    conj: bool,
+    inplace: bool,
+    x1: Tensor,
+    x2: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    out1: Tensor | None,
+    out2: Tensor | None,
 ) -> Call:
     check_tensors(x1=x1, x2=x2, cos=cos, sin=sin)
     if not inplace:
@@ -60,7 +65,7 @@ def _describe_pairs(
     else:
         head_axis = -2
         x1, x2 = x1.unsqueeze(-2), x2.unsqueeze(-2)
-        if not inplace:
+        if out1 is not None and out2 is not None:
             out1, out2 = out1.unsqueeze(-2), out2.unsqueeze(-2)
     options = Options(
         head_axis=head_axis,

@@ -23,9 +23,9 @@ from ._shared import (
     Sections,
     as_float,
     check_tensors,
-    contiguous_destination,
     needs_grad,
     run_allocating,
+    run_on_contiguous,
     run_on_copies,
     split_qkv,
     table_call,
@@ -62,7 +62,7 @@ def Split_Norm_Rope(
 
     qkv is `[tokens, (q_head_num + 2 * kv_head_num) * head_dim]`, the weights `[head_dim]` and positions `[tokens]`.
     Pairs are NeoX's, and rounding is single. The table's shape gives its rows, so `max_position_embeddings` is not
-    needed. The vendor's kernel does not publish its RMSNorm epsilon: 1e-6 is an assumption, so pass the model's `eps`.
+    needed. The vendor's call has no epsilon, and its value is not published: pass the model's if it is not 1e-6.
     """
     settings = (q_head_num, kv_head_num, head_dim, partial_rotary_factor, eps)
     tensors = (qkv, cos_sin_cache, q_norm_weight, k_norm_weight, positions)
@@ -83,15 +83,13 @@ def Split_Norm_Rope(
 
 def rotary_embedding(
     positions: Tensor, query: Tensor, key: Tensor | None, head_size: int, cos_sin_cache: Tensor, is_neox_style: bool
-) -> tuple[Tensor, Any]:
+) -> tuple[Tensor, Tensor | None]:
     """Rotate query and key, with the shapes and rounding of vLLM's `rotary_embedding`, and return the results.
 
     Each of the two is overwritten if it is contiguous. Otherwise its result is a new, contiguous tensor.
     """
-    q_out, k_out = contiguous_destination(query), contiguous_destination(key)
-    outs = (None, None) if q_out is query and k_out is key else (q_out, k_out)
-    run(_describe, (head_size, is_neox_style, None, None), (positions, query, key, cos_sin_cache, None, *outs))
-    return q_out, k_out
+    settings = (head_size, is_neox_style, None, None)
+    return run_on_contiguous(_describe, settings, (positions, query, key, cos_sin_cache, None))
 
 
 def batched_rotary_embedding(
@@ -130,7 +128,7 @@ def mrotary_embedding_fwd_v0(
 
 def vllm_kunlun_forward_cuda(
     self: Any, positions: Tensor, query: Tensor, key: Tensor | None = None, offsets: Tensor | None = None
-) -> tuple[Tensor, Any]:
+) -> tuple[Tensor, Tensor | None]:
     """A `forward` for a `RotaryEmbedding`, vLLM's or ropekit's, on `rotary_embedding` and its batched form."""
     arguments = (positions, query, key, self.head_size, table_of(self, query), self.is_neox_style)
     if offsets is None:
@@ -141,7 +139,7 @@ def vllm_kunlun_forward_cuda(
 
 def vllm_kunlun_mrope_forward_cuda(
     self: Any, positions: Tensor, query: Tensor, key: Tensor | None = None
-) -> tuple[Tensor, Any]:
+) -> tuple[Tensor, Tensor | None]:
     """A `forward` for an `MRotaryEmbedding` that returns new tensors. It keeps the layer's pairing and interleaving."""
     settings = (self.head_size, self.is_neox_style, self.rotary_dim, sections_of(self, positions))
     return run_on_copies(_describe, settings, (positions, query, key, table_of(self, query), None))
@@ -179,11 +177,11 @@ def _describe(
     sections: Sections | None,
     positions: Tensor,
     query: Tensor,
-    key: Any,
+    key: Tensor | None,
     table: Tensor,
-    offsets: Any,
-    q_out: Any,
-    k_out: Any,
+    offsets: Tensor | None,
+    q_out: Tensor | None,
+    k_out: Tensor | None,
 ) -> Call:
     cos_sin = _cos_sin(table, rotary_dim)
     return table_call(head_size, is_neox, sections, positions, query, key, cos_sin, offsets, q_out, k_out)
@@ -197,8 +195,8 @@ def _describe_split(
     eps: float,
     qkv: Tensor,
     table: Tensor,
-    q_weight: Any,
-    k_weight: Any,
+    q_weight: Tensor,
+    k_weight: Tensor,
     positions: Tensor,
     *outs: Tensor,
 ) -> Call:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import Any
 
 from torch import Tensor
 
@@ -67,7 +66,14 @@ class _NeedsCopy(Exception):
 
 
 def _describe_fused(
-    factor: float, inplace: bool, q: Tensor, k: Any, positions: Any, inv_freq: Any, q_out: Any, k_out: Any
+    factor: float,
+    inplace: bool,
+    q: Tensor,
+    k: Tensor,
+    positions: Tensor,
+    inv_freq: Tensor,
+    q_out: Tensor | None,
+    k_out: Tensor | None,
 ) -> Call:
     check_tensors(position_ids=positions, inv_freq=inv_freq)
     if not isinstance(factor, (int, float)) or not factor > 0:
@@ -77,7 +83,14 @@ def _describe_fused(
 
 
 def _describe_tables(
-    complex_mode: bool, inplace: bool, q: Tensor, k: Any, cos: Tensor, sin: Tensor, q_out: Any, k_out: Any
+    complex_mode: bool,
+    inplace: bool,
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    q_out: Tensor | None,
+    k_out: Tensor | None,
 ) -> Call:
     check_tensors(q=q, cos=cos, sin=sin)
     cos, sin = _by_token("cos", cos, q), _by_token("sin", sin, q)

@@ -22,7 +22,7 @@ class Frequencies(nn.Module):
 
     dim: int
     base: float
-    scale_base: Any
+    scale_base: float | None
     inv_freq: Tensor
     scale: Tensor | None  # xPos's factor on each pair for `scale_base` positions; None without xPos
     _has_given_frequencies = False
@@ -34,7 +34,7 @@ class Frequencies(nn.Module):
         self._reset_frequencies()
         self.scale_base = scale_base
 
-    def _compute_inv_freq(self, device: Any = None) -> Tensor:
+    def _compute_inv_freq(self, device: torch.device | str | None = None) -> Tensor:
         """`[dim / 2]`, in float64 if the device has it."""
         inv_freq, device = Rope(self.dim, self.base).inv_freq, torch.device(device or "cpu")
         return inv_freq.to(device, torch.float64 if device.type in FLOAT64_DEVICES else torch.float32)

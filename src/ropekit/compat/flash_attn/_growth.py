@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from typing import Any
 
 import torch
@@ -13,6 +12,7 @@ from ...backends.reference.angles import FLOAT64_DEVICES
 from ...call import private
 from ...call.constants import constant
 from ...call.operands import FLOATS
+from ...call.values import are_checked
 from .._tables import check_size, is_watched, outside_modes
 from ._frequencies import Frequencies
 
@@ -36,7 +36,7 @@ class GrowingTables(Frequencies):
     def __init__(self, dim: int, base: float, scale_base: float | None) -> None:
         super().__init__(dim, base, scale_base)
         self._seq_len_cached = 0
-        self._cos_cached: Any = None
+        self._cos_cached: Any = None  # Each is a tensor from the first call on; k's only with xPos.
         self._sin_cached: Any = None
         self._cos_k_cached: Any = None
         self._sin_k_cached: Any = None
@@ -51,8 +51,8 @@ class GrowingTables(Frequencies):
         tables = k_tables = self._cos_cached, self._sin_cached
         if self.scale is not None:
             k_tables = self._cos_k_cached, self._sin_k_cached
-            if is_eager and self._centre is not None:
-                self._check_values(q, kv)
+            if is_eager and self._centre is not None and (longest := _longest_pair(q, kv)) > MIN_HEADROOM:
+                self._check_range(longest, self._seq_len_cached, self._centre, q.dtype)
         if is_eager and _is_captured(q.device) and not any(kept[0] is tables[0] for kept in self._captured):
             self._captured += (tables + k_tables,)
         return tables, k_tables
@@ -95,7 +95,7 @@ class GrowingTables(Frequencies):
         positions = torch.arange(rows, dtype=torch.float64, device=place)[:, None]
         angles = positions * self._exact_frequencies(place)
         tables = [angles.cos(), angles.sin()]
-        if self.scale is not None:
+        if self.scale is not None and self.scale_base is not None:
             scale = _in_float64("scale", self.scale, place) ** ((positions - centre) / self.scale_base)
             tables = [table * scale for table in tables] + [table / scale for table in tables]
         return [table.to(dtype).to(device) for table in tables]
@@ -116,22 +116,11 @@ class GrowingTables(Frequencies):
             raise ValueError("scale is set, which turns xPos on, so scale_base is needed")
         distance = max(centre, rows - 1 - centre)
         if distance * self._steepest / abs(self.scale_base) > max(math.log(torch.finfo(dtype).max / value), 0):
+            advice = "a larger scale_base" + (", bfloat16 or float32" if dtype == torch.float16 else "")
             raise ValueError(
                 f"under xPos, values of {value:.4g} overflow {dtype} at {distance} positions from the centre, which "
-                f"the layer's first call put at {centre}: pass max_seqlen in that call, or use a larger scale_base"
-                + ", bfloat16 or float32"
-                * (dtype == torch.float16)
+                f"the layer's first call put at {centre}: pass max_seqlen in that call, or use {advice}"
             )
-
-    def _check_values(self, *inputs: Tensor | None) -> None:
-        """Those above `MIN_HEADROOM`, where looking costs no wait or was asked for."""
-        for x in inputs:
-            if type(x) is not Tensor or x.is_meta or not x.numel() or is_watched() or _is_captured(x.device):
-                continue
-            if x.is_cpu or os.environ.get("ROPEKIT_CHECK", "0") not in ("", "0"):
-                longest = math.sqrt(2) * float(x.detach().abs().max())
-                if MIN_HEADROOM < longest < math.inf:
-                    self._check_range(longest, self._seq_len_cached, self._centre or 0, x.dtype)
 
     def _changed(self) -> None:
         self._serves = NO_CALL
@@ -155,6 +144,14 @@ def _kind_of_call(device: torch.device) -> int:
     if torch.compiler.is_dynamo_compiling():
         return COMPILED if torch.is_grad_enabled() else COMPILED_WITHOUT_GRAD
     return NO_CALL if private.is_faking() or torch.jit.is_tracing() or _is_captured(device) else ANY
+
+
+def _longest_pair(q: Tensor, kv: Tensor | None) -> float:
+    """A bound on the finite ones, where looking costs no wait or was asked for. Otherwise 0."""
+    if type(q) is not Tensor or q.is_meta or not are_checked(q.is_cpu) or is_watched() or _is_captured(q.device):
+        return 0
+    sizes = [x.detach().abs().nan_to_num(0, 0).max().item() for x in (q, kv) if x is not None and x.numel()]
+    return math.sqrt(2) * max(sizes, default=0)
 
 
 def _is_captured(device: torch.device) -> bool:
