@@ -1,11 +1,18 @@
-"""The README and the pages of docs/, taken apart."""
+"""The README and the pages of docs/, taken apart, and what their code needs in order to run."""
 
+import importlib.util
+import json
 import re
 from pathlib import Path
+
+import torch
+from small_checkpoints import QWEN3, SAVERS
 
 ROOT = Path(__file__).parents[1]
 PAGES = {page.name: page for page in [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]}
 FENCED = re.compile(r"^(?P<indent> *)```(?P<language>\S*).*\n(?P<code>(?:.*\n)*?) *```$", re.M)
+GPU = torch.cuda.is_available()
+OPTIONAL = "accelerate diffusers kernels onnx onnxruntime peft sentence_transformers timm torchao transformers"
 
 
 def python_blocks(text):
@@ -15,6 +22,34 @@ def python_blocks(text):
         for block in FENCED.finditer(text)
         if block["language"].lower() in ("python", "python3", "py")
     ]
+
+
+def imports(block):
+    return set(re.findall(r"^ *(?:import|from) (\w+)", block, re.M))
+
+
+def needs(block):
+    """What a machine may lack: "vllm", "gpu" or an optional package."""
+    if "vllm" in imports(block):
+        return {"vllm"}
+    needs_gpu = re.search(r"torch\.cuda\.(?!is_available)", block)
+    return imports(block) & set(OPTIONAL.split()) | ({"gpu"} if needs_gpu else set())
+
+
+def is_present(need):
+    return GPU if need == "gpu" else need != "vllm" and importlib.util.find_spec(need) is not None
+
+
+def as_it_runs_here(code):
+    return code if GPU else code.replace('"cuda"', '"cpu"')
+
+
+def furnish(folder, code):
+    (folder / "config.json").write_text(json.dumps(QWEN3))
+    (folder / "hub").symlink_to(ROOT / "hub")
+    for name, save in SAVERS.items():
+        if name in code:
+            save(folder / name)
 
 
 def anchors(text):

@@ -5,8 +5,6 @@ stand-in for each published model that they load. Without a GPU, "cuda" becomes 
 """
 
 import ast
-import importlib.util
-import json
 import re
 import subprocess
 import sys
@@ -14,36 +12,10 @@ import sys
 import pytest
 import torch
 from integrations import cpu_setup
-from manual import PAGES, ROOT, anchors, broken_links, python_blocks
-from small_checkpoints import QWEN3, SAVERS
+from manual import GPU, PAGES, anchors, as_it_runs_here, broken_links, furnish, is_present, needs, python_blocks
+from small_checkpoints import SAVERS
 
-GPU = torch.cuda.is_available()
 CODE = {name: python_blocks(page.read_text()) for name, page in PAGES.items()}
-OPTIONAL = "accelerate diffusers kernels onnx onnxruntime peft sentence_transformers timm torchao transformers"
-
-
-def imports(block):
-    return set(re.findall(r"^ *(?:import|from) (\w+)", block, re.M))
-
-
-def needs(block):
-    """What a machine may lack: "vllm", "gpu" or an optional package."""
-    if "vllm" in imports(block):
-        return {"vllm"}
-    needs_gpu = re.search(r"torch\.cuda\.(?!is_available)", block)
-    return imports(block) & set(OPTIONAL.split()) | ({"gpu"} if needs_gpu else set())
-
-
-def is_present(need):
-    return GPU if need == "gpu" else need != "vllm" and importlib.util.find_spec(need) is not None
-
-
-def furnish(folder, code):
-    (folder / "config.json").write_text(json.dumps(QWEN3))
-    (folder / "hub").symlink_to(ROOT / "hub")
-    for name, save in SAVERS.items():
-        if name in code:
-            save(folder / name)
 
 
 @pytest.mark.parametrize("name", [name for name in PAGES if any("vllm" not in needs(block) for block in CODE[name])])
@@ -56,7 +28,7 @@ def test_the_code_runs(name, tmp_path, monkeypatch):
         for block in blocks:
             if missing := [need for need in needs(block) if not is_present(need)]:
                 pytest.skip(f"the rest of {name} needs {', '.join(missing)}")
-            exec(compile(block if GPU else block.replace('"cuda"', '"cpu"'), PAGES[name], "exec"), namespace)
+            exec(compile(as_it_runs_here(block), PAGES[name], "exec"), namespace)
     finally:
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()

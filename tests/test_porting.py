@@ -1,29 +1,34 @@
-"""The examples of docs/porting.md, on their own tensors, against the libraries that they stand for."""
+"""The examples and forms of docs/porting.md, against the libraries that they stand for."""
 
 import importlib
-import re
-from pathlib import Path
 
+import eager
 import pytest
 import torch
 import torch.nn.functional as F
+from manual import PAGES, python_blocks
 from torch.testing import assert_close
 
 import ropekit
 
 pytestmark = pytest.mark.filterwarnings("error::ropekit.SlowPathWarning")
-PAGE = (Path(__file__).parents[1] / "docs" / "porting.md").read_text()
-EXACT = {"rtol": 0, "atol": 0}
+PAGE = PAGES["porting.md"].read_text()
+EXACT, INTERLEAVED = {"rtol": 0, "atol": 0}, {"pairing": "interleaved"}
+ANGLES = torch.arange(6)[:, None] * eager.frequencies(32).float()
 
 
 def taken(heading, names):
     """These of the variables that the first block of code under a heading leaves."""
-    setup, block = (
-        re.search(r"^```python\n(.*?)^```", text, re.M | re.S)[1] for text in (PAGE, PAGE.split(f"# {heading}\n")[1])
-    )
+    setup, block = (python_blocks(text)[0] for text in (PAGE, PAGE.split(f"# {heading}\n")[1]))
     variables = {}
     exec(setup + block, variables)
     return [variables[name] for name in names.split()]
+
+
+def in_form(form, q, options, **variables):
+    """q, rotated with the arguments that the table of forms gives."""
+    arguments = PAGE.split(f"\n| {form} | `")[1].partition("`")[0]
+    return eval(f"ropekit.rotate(q, None, {arguments}, **options)[0]", {**variables, **locals(), "ropekit": ropekit})
 
 
 def from_transformers(model):
@@ -43,29 +48,62 @@ def test_half_a_head():
     assert_close(out, from_transformers("glm").apply_rotary_pos_emb(q, q, cos, sin)[0], **EXACT)
 
 
-def test_rotate_half():
-    q, k, cos, sin, out = taken("`rotate_half`", "q k cos sin out")
-    assert_close(out, from_transformers("llama").apply_rotary_pos_emb(q, k, cos, sin), **EXACT)
-    negated = ropekit.rotate(q, k, cos, sin, head_axis=1, rounding="stepwise", inverse=True)
-    assert_close(negated, from_transformers("nanochat").apply_rotary_pos_emb(q, k, cos, sin), **EXACT)
+@pytest.mark.parametrize(("model", "inverse"), [("llama", False), ("nanochat", True)])
+def test_rotate_half(model, inverse):
+    q, table = torch.randn(2, 4, 6, 32).bfloat16(), ANGLES.repeat(2, 1, 2)
+    cos, sin = table.cos().bfloat16(), table.sin().bfloat16()
+    out = in_form("`rotate_half`", q, {"rounding": "stepwise", "inverse": inverse}, cos=cos, sin=sin)
+    assert_close(out, from_transformers(model).apply_rotary_pos_emb(q, q, cos, sin)[0], **EXACT)
 
 
 def test_repeated():
-    q, cos, sin, out = taken("Repeated cos and sin", "q cos sin out")
+    q, table = torch.randn(2, 6, 4, 32).bfloat16(), ANGLES.repeat_interleave(2, -1)
+    cos, sin = table.cos(), table.sin()
+    out = in_form("Repeated", q, INTERLEAVED, cos=cos, sin=sin)
     assert_close(out, from_diffusers("embeddings").apply_rotary_emb(q, (cos, sin), sequence_dim=1), **EXACT)
     cohere = from_transformers("cohere").apply_rotary_pos_emb(q, q, cos[None], sin[None], unsqueeze_dim=2)
     assert_close(out, cohere[0], **EXACT)
 
 
 def test_complex():
-    q, table, out = taken("Complex tables", "q table out")
+    q, table = torch.randn(2, 6, 4, 32), torch.exp(1j * ANGLES)
+    out = in_form("Complex", q, INTERLEAVED, table=table)
     assert_close(out, from_transformers("llama4").apply_rotary_emb(q, q, table[None])[0])
     assert_close(out, from_diffusers("embeddings").apply_rotary_emb(q, table[None], use_real=False))
 
 
 def test_matrices():
-    q, table, out = taken("2 x 2 matrices", "q table out")
+    q, cos, sin = torch.randn(2, 6, 4, 32), ANGLES.cos(), ANGLES.sin()
+    table = torch.stack([cos, -sin, sin, cos], -1).view(1, 6, 1, 16, 2, 2)
+    out = in_form("Matrices", q, INTERLEAVED, table=table)
     assert_close(out, from_diffusers("transformers.transformer_hidream_image").apply_rope(q, q, table)[0], **EXACT)
+
+
+def test_one_tensor():
+    q, positions = torch.randn(2, 6, 4, 32), torch.randint(6, (2, 6))
+    table = torch.stack([ANGLES.cos(), ANGLES.sin()], -1)
+    out = in_form("One tensor", q, INTERLEAVED, table=table, positions=positions)
+    assert_close(out, eager.rotate(q, *table[positions].unbind(-1), False), **EXACT)
+
+
+def test_angles_with_the_sequence_first():
+    q = torch.randn(6, 2, 4, 32)
+    out = in_form("Angles", q, {}, table=ANGLES.repeat(1, 2).view(6, 1, 1, 32))
+    assert_close(out, eager.rotate(q, ANGLES.cos()[:, None], ANGLES.sin()[:, None]), **EXACT)
+
+
+def test_packed_sequences():
+    q, cu_seqlens, out = taken("Packed sequences", "q cu_seqlens out")
+    sequences = q.split(cu_seqlens.diff().tolist())
+    assert_close(out, torch.cat([eager.rotate(x, ANGLES[: len(x)].cos(), ANGLES[: len(x)].sin()) for x in sequences]))
+
+
+def test_learned_frequencies():
+    q, learned, out = taken("Learned frequencies", "q learned out")
+    table, grad = torch.arange(6)[:, None] * learned, torch.randn_like(q)
+    expected = eager.rotate(q, table.cos(), table.sin())
+    assert_close(out, expected, **EXACT)
+    assert_close(*(torch.autograd.grad(y, (q, learned), grad) for y in (out, expected)), rtol=1e-4, atol=1e-4)
 
 
 def test_angles_by_head():
@@ -85,6 +123,7 @@ def test_a_head_in_parts():
 
 def test_class_tokens(timm):
     q, prefix, table, out = taken("Class and register tokens", "q prefix table out")
+    assert_close(out[:, :, :prefix], q[:, :, :prefix], **EXACT)
     assert_close(out[:, :, prefix:], timm.layers.apply_rot_embed_cat(q[:, :, prefix:], table), **EXACT)
 
 
@@ -113,8 +152,3 @@ def test_q_is_kept_only_for_learned_tables(learns):
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor.shape) or tensor, lambda x: x):
         ropekit.rotate(q, None, cos, sin)
     assert (q.shape in saved) == learns
-
-
-def test_the_table_links_to_headings():
-    headings = {re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in re.findall(r"^#+ (.*)", PAGE, re.M)}
-    assert set(re.findall(r"^\[.*\]: #(.*)", PAGE, re.M)) <= headings

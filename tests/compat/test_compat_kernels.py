@@ -9,6 +9,12 @@ from torch.testing import assert_close
 from ropekit.compat import ascend, hf_rotary, liger, lmdeploy
 
 
+def test_the_hubs_call_does_not_read_half_a_heads_table_as_pairs():
+    q, angles = torch.randn(1, 2, 5, 24), torch.randn(1, 5, 6).repeat(1, 1, 2)
+    with pytest.raises(ValueError, match="each angle twice"):
+        hf_rotary.apply_rotary_transformers(q, q, angles.cos(), angles.sin())
+
+
 def test_lmdeploy_fused_rotary_emb_needs_no_table(device):
     q, k = randn(device, 2, 3, 4, 16, dtype=torch.float16), randn(device, 2, 3, 2, 16, dtype=torch.float16)
     positions, inv_freq = torch.randint(4000, (2, 3), device=device), eager.frequencies(16).float().to(device)
