@@ -238,6 +238,28 @@ def test_a_piece_that_enters_a_compiled_function_is_refused_unwritten():
     assert_same(y, x)
 
 
+class OnPieces(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.rotary = torch.nn.Linear(8, 48), flash_attn.RotaryEmbedding(8, scale_base=64)
+
+    def forward(self, x):
+        q, kv, rest = self.linear(x).unflatten(-1, (6, 8)).split([1, 2, 3], 2)
+        return *self.rotary(q, kv.unflatten(2, (2, 1))), rest * 1
+
+
+@pytest.mark.filterwarnings("ignore:The tensor attributes")
+@pytest.mark.parametrize("strict", [False, True])
+def test_xpos_on_pieces_is_exported_for_training_and_serving(strict):
+    model, x = OnPieces(), torch.randn(2, 5, 8)
+    program = torch.export.export(model, (x,), strict=strict)
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert_close(program.module()(x), model(x))
+    with torch.no_grad():
+        assert_close(program.run_decompositions().module()(x), model(x))
+
+
 OVERWRITTEN = {
     "itself": lambda y: y,
     "reshaped": lambda y: y.view(2, 5, 3, 16),

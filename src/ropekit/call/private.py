@@ -126,6 +126,12 @@ def unshare_result(node: torch.autograd.graph.Node | None, result: Tensor) -> bo
     return own is None or own.unpack_hook is Tensor.detach
 
 
+def write_unseen(tensor: Tensor, values: Tensor) -> None:
+    """Overwrite it without autograd's noticing."""
+    with contextlib.nullcontext() if tensor.is_inference() else torch.autograd._unsafe_preserve_version_counter(tensor):
+        tensor.detach().copy_(values.detach())
+
+
 def is_piece(tensor: Tensor) -> bool:
     """Whether it is, or is a view of, one of the views that `split`, `chunk` or `unbind` gave autograd."""
     return _is_view(tensor) and _kind_of_view(tensor) == _ONE_OF_SEVERAL

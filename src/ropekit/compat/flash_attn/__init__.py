@@ -68,23 +68,24 @@ class RotaryEmbedding(GrowingTables):
             self._admit("qkv", qkv)
         if kv is not None and (type(kv) is not Tensor or kv.dim() < 4):
             self._admit("kv", kv)
-        rows = max_seqlen
+        rows, alike = max_seqlen, kv is None or kv.shape[:2] == qkv.shape[:2]
         if rows is not None and (type(rows) is not int or rows < 0):
             rows = _as_length("max_seqlen", rows)
         if not isinstance(seqlen_offset, Tensor):
-            offset = seqlen_offset = as_integer("seqlen_offset", seqlen_offset)
-            needed = max(offset, 0) + (qkv.shape[1] if kv is None else max(qkv.shape[1], kv.shape[1]))
-            rows = needed if rows is None else max(rows, needed)
+            if type(seqlen_offset) is not int:
+                seqlen_offset = as_integer("seqlen_offset", seqlen_offset)
+            seq = qkv.shape[1] if alike or kv is None else max(qkv.shape[1], kv.shape[1])
+            if rows is None or rows < seq + seqlen_offset:
+                rows = seq + seqlen_offset if seqlen_offset > 0 else seq
         elif rows is None and self._cos_cached is None:
             raise ValueError("seqlen_offset is a tensor and there are no tables yet, so max_seqlen is needed")
         tables, k_tables = self._tables_for(rows, qkv, kv)
 
         angles = angles_of(qkv, *tables, seqlen_offset)
         if kv is None:
-            k_angles = None if k_tables is tables else angles_of(qkv, *k_tables, seqlen_offset)
+            k_angles = None if k_tables is None else angles_of(qkv, *k_tables, seqlen_offset)
             return overwrite(Packing(self.interleaved, "qkv", num_heads_q), qkv, angles, k_angles)
-        alike = k_tables is tables and kv.shape[:2] == qkv.shape[:2]
-        k_angles = angles if alike else angles_of(kv, *k_tables, seqlen_offset)
+        k_angles = None if alike and k_tables is None else angles_of(kv, *(k_tables or tables), seqlen_offset)
         return overwrite_both(self.interleaved, qkv, kv, angles, k_angles)
 
     def _admit(self, name: str, x: Tensor) -> None:

@@ -17,7 +17,7 @@ from ...torch_ops.gradients import save_tensors
 from ...torch_ops.router import run
 from .._segments import check_offsets, packed_positions
 from .._shared import as_integer, check_rank, check_tensors, needs_grad, pairing
-from ._pieces import is_piece, watched_copy
+from ._pieces import is_piece, overwrite_piece
 
 
 def apply_rotary_emb(
@@ -119,7 +119,7 @@ def overwrite(packing: Packing, x: Tensor, angles: Angles, k_angles: Angles | No
         # The second launch must not raise once the first has written: it gets the longer table, and is checked now.
         launches = launches[::-1] if k_angles[0].shape[0] < angles[0].shape[0] else launches
         validate(_describe(launches[1][0], x, None, None, *launches[1][1]))
-    if not needs_grad(x):
+    if not (x.requires_grad and torch.is_grad_enabled()):
         return _launch(launches, x)
     if any(needs_grad(*own[:2]) for _, own in launches):
         raise RuntimeError("cos or sin requires grad, which an in-place call cannot give; use apply_rotary_emb")
@@ -127,12 +127,14 @@ def overwrite(packing: Packing, x: Tensor, angles: Angles, k_angles: Angles | No
         return _in_training(launches, x)
 
 
-def overwrite_both(interleaved: bool, q: Tensor, kv: Tensor, angles: Angles, k_angles: Angles) -> tuple[Tensor, Tensor]:
-    if k_angles is angles and not needs_grad(q, kv):
+def overwrite_both(
+    interleaved: bool, q: Tensor, kv: Tensor, angles: Angles, k_angles: Angles | None
+) -> tuple[Tensor, Tensor]:
+    if k_angles is None and not ((q.requires_grad or kv.requires_grad) and torch.is_grad_enabled()):
         run(_describe, (Packing(interleaved, "q"),), (q, kv, None, *angles))
         return q, kv
     validate(_describe(Packing(interleaved, "q"), q, None, None, *angles))
-    kv = overwrite(Packing(interleaved, "kv"), kv, k_angles)
+    kv = overwrite(Packing(interleaved, "kv"), kv, k_angles or angles)
     return overwrite(Packing(interleaved, "q"), q, angles), kv
 
 
@@ -144,9 +146,7 @@ def _launch(launches: Launches, x: Tensor) -> Tensor:
 
 def _in_training(launches: Launches, x: Tensor) -> Tensor:
     if is_piece(x):
-        result = _in_training(launches, watched_copy(x))
-        x.data.copy_(result.detach())
-        return result
+        return overwrite_piece(x, lambda copy: _in_training(launches, copy))
     if torch.compiler.is_compiling() or private.transform_is_active():  # Neither can follow _Overwrite.
         for packing, angles in launches:
             for heads in _split(packing, x, None)[:2]:

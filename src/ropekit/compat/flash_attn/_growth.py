@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ class GrowingTables(Frequencies):
     _serves = ANY
     _centre: int | None = None  # the row at which xPos scales by 1
     _edits = (0, 0)  # how often inv_freq and scale had been overwritten when the tables were made
-    _captured: tuple[tuple[Tensor, ...], ...] = ()  # A CUDA graph reads these, even after the layer has outgrown them.
+    _captured: Mapping[int, object] = {}  # CUDA graphs read these, even once the layer has outgrown them.
 
     def __init__(self, dim: int, base: float, scale_base: float | None) -> None:
         super().__init__(dim, base, scale_base)
@@ -41,20 +42,20 @@ class GrowingTables(Frequencies):
         self._cos_k_cached: Any = None
         self._sin_k_cached: Any = None
 
-    def _tables_for(self, rows: int | None, q: Tensor, kv: Tensor | None) -> tuple[Tables, Tables]:
-        """q's tables and k's, in q's dtype and on its device. They have at least `rows` rows, or as many as before."""
-        is_eager = not torch.compiler.is_compiling()
+    def _tables_for(self, rows: int | None, q: Tensor, kv: Tensor | None) -> tuple[Tables, Tables | None]:
+        """q's tables and, with xPos, k's, in q's dtype and on its device. They have at least `rows` rows."""
+        is_eager, device, dtype = not torch.compiler.is_dynamo_compiling(), q.device, q.dtype
         if is_eager and self._edits != (edits := (private.version_of(self.inv_freq), private.version_of(self.scale))):
             self._edits, self._serves = edits, NO_CALL
-        if rows is not None or not self._is_fresh(q.device, q.dtype):
-            self._update_cos_sin_cache(len(self._cos_cached) if rows is None else rows, q.device, q.dtype)
-        tables = k_tables = self._cos_cached, self._sin_cached
+        if rows is not None or not self._is_fresh(device, dtype):
+            self._update_cos_sin_cache(len(self._cos_cached) if rows is None else rows, device, dtype)
+        tables, k_tables = (self._cos_cached, self._sin_cached), None
         if self.scale is not None:
             k_tables = self._cos_k_cached, self._sin_k_cached
             if is_eager and self._centre is not None and (longest := _longest_pair(q, kv)) > MIN_HEADROOM:
-                self._check_range(longest, self._seq_len_cached, self._centre, q.dtype)
-        if is_eager and _is_captured(q.device) and not any(kept[0] is tables[0] for kept in self._captured):
-            self._captured += (tables + k_tables,)
+                self._check_range(longest, self._seq_len_cached, self._centre, dtype)
+        if is_eager and q.is_cuda and type(q) is Tensor and torch.cuda.is_current_stream_capturing():
+            self._captured = {**self._captured, id(tables[0]): (tables, k_tables)}
         return tables, k_tables
 
     def _is_fresh(self, device: torch.device, dtype: torch.dtype | None) -> bool:

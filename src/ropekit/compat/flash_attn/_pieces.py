@@ -6,6 +6,8 @@ written back unseen, and the checks that autograd then cannot make are made here
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
@@ -13,6 +15,7 @@ from torch.autograd.graph import Node
 
 from ...call import private
 from ...torch_ops.operators import LIBRARY
+from .._shared import needs_grad
 
 _REFUSAL = (
     "an in-place call in training got a piece from split, chunk or unbind {}. "
@@ -24,8 +27,16 @@ def is_piece(x: Tensor) -> bool:
     return torch.ops.ropekit.is_piece(x).numel() > 0 if torch.compiler.is_dynamo_compiling() else private.is_piece(x)
 
 
+def overwrite_piece(piece: Tensor, rotate: Callable[[Tensor], Tensor]) -> Tensor:
+    result = rotate(torch.ops.ropekit.watched_copy(piece))
+    torch.ops.ropekit.write_unseen(piece, result)
+    return result
+
+
 def _watched_copy(piece: Tensor) -> Tensor:
     """A copy. The backward raises if a gradient reaches the piece, or what it was cut from, by another way."""
+    if not needs_grad(piece):  # An exported program may run without.
+        return piece.clone()
     if not private.is_piece(piece):
         raise RuntimeError(_REFUSAL.format("that was cut outside the compiled function"))
     copy, producer = piece.clone(), private.base_of(piece).grad_fn
@@ -57,12 +68,10 @@ def _expect_only(child: Node, parent: Node, output: int) -> None:
     parent.register_prehook(check)
 
 
-# torch.compile cannot trace these itself, but it runs operators on stand-ins, and can read a result's size.
+# torch.compile and export cannot trace these, but they run operators on stand-ins, and can read a result's size.
 LIBRARY.define("is_piece(Tensor x) -> Tensor")
 LIBRARY.impl("is_piece", lambda x: x.new_empty(int(private.is_piece(x))), "CompositeImplicitAutograd")
 LIBRARY.define("watched_copy(Tensor x) -> Tensor")
 LIBRARY.impl("watched_copy", _watched_copy, "CompositeImplicitAutograd")
-
-
-def watched_copy(piece: Tensor) -> Tensor:
-    return torch.ops.ropekit.watched_copy(piece) if torch.compiler.is_dynamo_compiling() else _watched_copy(piece)
+LIBRARY.define("write_unseen(Tensor(a!) x, Tensor values) -> ()")
+LIBRARY.impl("write_unseen", private.write_unseen, "CompositeImplicitAutograd")
