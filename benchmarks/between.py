@@ -18,6 +18,7 @@ from harness import GPU, Row
 from rivals import compiled, rivals
 from workloads import Workload
 
+from ropekit import rotate
 from ropekit.cli.timing import Clock, graph_clock, read_in_rounds
 from ropekit.cli.workload import CACHED_TOKENS, Rotation
 
@@ -59,6 +60,9 @@ class Layers:
 def contenders(x: Workload) -> dict[str, Rotation]:
     calls = jobs.ours(x) | rivals(x) | {"Inductor": compiled(x)}
     calls.pop("Liger", None)  # It cannot rotate the projection's own output without a copy.
+    if "LMDeploy" in calls:  # It is handed each token's cos and sin, and so is this call.
+        rows, span = x.per_pair(x.dtype), {"rotary_dim": x.shape.rotary_dim, "pairing": x.shape.pairing}
+        calls["rotate, rows"] = lambda i: rotate(x.q[i], x.k[i], *rows, **span, inplace=True)
     return calls | {"Rope again": calls["Rope"]}
 
 

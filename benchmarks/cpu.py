@@ -1,10 +1,10 @@
-"""Race the CPU backend against `neg` on the same bytes, ONNX Runtime, torch.compile and eager PyTorch.
+"""Race the CPU backend against `neg` on the same bytes, torch.compile and eager PyTorch.
 
     python benchmarks/cpu.py [--json [FILE]] [--threads N] [--runs N] [--no-compile]
 
 32 + 8 heads of 128. A race is between calls that write to the same kind of place. Each run has new tensors, checks
 every output against float64, and times the contenders in random order. Figures are the median run, with the
-lowest and the highest. ONNX Runtime needs `pip install onnx onnxruntime`, and torch.compile a C++ compiler.
+lowest and the highest. torch.compile needs a C++ compiler.
 """
 
 import argparse
@@ -17,7 +17,6 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import torch
@@ -29,8 +28,7 @@ from ropekit.cli.timing import host_clock, read_in_rounds
 Q_HEADS, K_HEADS, HEAD_DIM, BASE, EPS = 32, 8, 128, 500_000, 1e-6
 DTYPES, TOKENS = (torch.float32, torch.bfloat16), (1, 128, 4096)
 SCALING_TOKENS = (20480, 204800)
-ROUNDS, READING_US = 5, 8000
-PAUSE = 0.06  # seconds, in which a rival's threads stop spinning
+ROUNDS, READING_US = 3, 8000
 CHECKED_TOGETHER = 32  # tokens; more would make checking slower than timing
 RESULTS = Path(__file__).parent / "results" / "cpu.json"
 ROPE = ropekit.Rope(HEAD_DIM, BASE)
@@ -75,38 +73,6 @@ def compiled_in_place(q, k, cos, sin):
     return [x.copy_(by_halves(x, cos, sin)) for x in (q, k)]
 
 
-def onnx_runtime(q, k, cos, sin, positions):
-    """One RotaryEmbedding over q's and k's heads, with its inputs and output bound beforehand."""
-    import onnxruntime
-    from onnx import TensorProto, helper
-
-    x = torch.cat([q, k], 1).view(1, len(q), -1)
-    inputs, y = {"x": x, "cos": cos, "sin": sin, "positions": positions[None]}, torch.empty_like(x)
-    results = y.view(len(q), -1, HEAD_DIM).split([Q_HEADS, K_HEADS], 1)
-
-    def declare(name):
-        return helper.make_tensor_value_info(
-            name, TensorProto.INT64 if name == "positions" else TensorProto.FLOAT, None
-        )
-
-    node = helper.make_node("RotaryEmbedding", list(inputs), ["y"], num_heads=Q_HEADS + K_HEADS)
-    graph = helper.make_graph([node], "rope", [declare(name) for name in inputs], [declare("y")])
-    model = helper.make_model(graph, opset_imports=[helper.make_opsetid("", 23)], ir_version=10)
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = torch.get_num_threads(), 3
-    session = onnxruntime.InferenceSession(model.SerializeToString(), options, providers=["CPUExecutionProvider"])
-    binding = session.io_binding()
-    for name, tensor in inputs.items():
-        binding.bind_cpu_input(name, tensor.numpy())
-    binding.bind_ortvalue_output("y", onnxruntime.OrtValue.ortvalue_from_numpy(y.numpy()))
-
-    def call(_, keep_alive=inputs):
-        session.run_with_iobinding(binding)
-        return results
-
-    return call
-
-
 def contenders(q, k, positions, weight, with_compile):
     """By where the results go, then by name: a function that returns q's and k's results."""
     cos, sin = ROPE.cos_sin(torch.arange(int(positions.max()) + 1))
@@ -132,8 +98,6 @@ def contenders(q, k, positions, weight, with_compile):
     if with_compile:
         in_place["torch.compile"] = lambda _: compiled_in_place(q, k, *narrow)
         new["torch.compile"] = lambda _: compiled(q, k, *narrow)
-    if q.dtype == torch.float32 and all(map(importlib.util.find_spec, ("onnx", "onnxruntime"))):
-        given["ONNX Runtime"] = onnx_runtime(q, k, cos, sin, positions)
     return {"in place": in_place, "given outputs": given, "new tensors": new}
 
 
@@ -167,9 +131,9 @@ def settled_clock(call, refill):
     clock = host_clock(call, calls)
 
     def read():
-        time.sleep(PAUSE)
         refill()
-        clock()
+        if calls > 1:
+            clock()
         return clock()
 
     return read
@@ -311,8 +275,6 @@ def main():
 
     results = machine() | {"runs": args.runs}
     print(results, flush=True)
-    if "onnxruntime" not in results["versions"]:
-        print("ONNX Runtime is not installed, and is left out")
     with ropekit.use_backend("cpu"):
         results["races"] = list(races(args.runs, not args.no_compile))
         results["scaling"] = [scaling(dtype, args.runs) for dtype in DTYPES]

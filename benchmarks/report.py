@@ -187,10 +187,9 @@ def cpu() -> str:
         speeds = [race["speed_relative_to"] for race in races]
         pairs = [("rotate", "neg"), ("Rope + norm", "neg"), ("rotate", "eager"), ("rotate", "torch.compile")]
         cells = [figure(speeds[0][ours].get(theirs)) for ours, theirs in pairs]
-        onnx = next((each["rotate"]["ONNX Runtime"] for each in speeds if "ONNX Runtime" in each["rotate"]), None)
         time = us(races[0]["us"]["rotate"]["median"])
-        lines.append([dtype.removeprefix("torch."), tokens, time, *cells, figure(onnx)])
-    header = ["dtype", "Tokens", "µs", "`neg_`", "`neg_`, with the norm", "Eager", "torch.compile", "ONNX Runtime"]
+        lines.append([dtype.removeprefix("torch."), tokens, time, *cells])
+    header = ["dtype", "Tokens", "µs", "`neg_`", "`neg_`, with the norm", "Eager", "torch.compile"]
     versions = ", ".join(f"{name} {version}" for name, version in found["versions"].items())
     cold, cached = (found["first_call_seconds"][state] for state in ("cold", "cached"))
     return (

@@ -66,15 +66,14 @@ def _for_rotation(layout: Layout) -> Tiles:
         tiles, large = [(3 * tokens_a_mb, light)], Tile(4, 32)
     elif any(view.dtype in FP8 for view in views.values()):
         tiles, large = [(1.5 * tokens_a_mb, light), (10 * tokens_a_mb, Tile(4, 32, 2))], heavy
-    elif layout.options.has_norm() or layout.options.v_eps is not None:
+    elif layout.options.has_norm():
         tiles, large = [(3 * tokens_a_mb, light)], heavy
     elif looked_up and has_axes:
         tiles, large = [(1.5 * tokens_a_mb, light)], heavy
     else:
-        tiles = [(6 * tokens_a_mb, Tile(4, 32, 2))]
-        if looked_up:
-            in_l2 = Tile(4, 32, 2 if padded or head_major else 1, positions_first=True, keeps_table=True)
-            tiles = [(1.5 * tokens_a_mb, light), (6 * tokens_a_mb, in_l2)]
+        in_l2 = Tile(4, 32, 2, positions_first=looked_up, keeps_table=looked_up)
+        small = light if looked_up or layout.options.v_eps is not None else Tile(4, 16, 2)
+        tiles = [(1.2 * tokens_a_mb, small), ((6 if head_major else 20) * tokens_a_mb, in_l2)]
         if padded:
             large = Tile(4, 64, 2)
         elif width * x.dtype.itemsize < CACHE_LINE:
@@ -159,5 +158,7 @@ def widths_read(layout: Layout) -> dict[str, int]:
     if layout.options.pairing == "two_tensors":
         return {"q": 2 * layout.pairs}
     dims = {side: view.shape[-1] for side, view in layout.sides.items()}
-    rotated = max(dims[side] if moves_rest(layout, side) else 2 * layout.pairs for side in dims if side != "v")
+    # A short span beside a long one, as in MLA's 512 + 64, does not halve a thread's work.
+    whole = {side: min(dim, next_power_of_2(_padded_spans(layout, side) * 4 // 5)) for side, dim in dims.items()}
+    rotated = max(whole[side] if moves_rest(layout, side) else 2 * layout.pairs for side in dims if side != "v")
     return {side: dim if side == "v" else rotated for side, dim in dims.items() if dim and layout.sides[side].shape[-2]}
