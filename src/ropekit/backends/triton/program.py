@@ -206,7 +206,8 @@ def _rows(layout: Layout, tile: Tile, threads: int) -> tuple[int, dict[str, tupl
             step = heads_a_pass(heads, tile.repeat)
             by_side[side] = -(-heads // step), step, step
         else:
-            repeat = math.gcd(1 if options.pairing == "two_tensors" else tile.repeat, heads)
+            most = 1 if options.pairing == "two_tensors" else max(rows // tile.warps, 1)  # A head stays in one warp.
+            repeat = math.gcd(tile.repeat, heads, most)
             by_side[side] = repeat, heads // repeat, max(rows // repeat, 1)
     if tile.matmul:
         return tile.matmul.tokens, by_side
