@@ -3,7 +3,7 @@
     python benchmarks/between.py --json FILE
 
 The weights alternate, so they do not stay in L2. "Rope again" is the same call in a second graph: its distance from
-"Rope" is the noise.
+"Rope" is the noise. Inductor runs for the usual shape only.
 """
 
 from __future__ import annotations
@@ -24,6 +24,7 @@ from ropekit.cli.workload import CACHED_TOKENS, Rotation
 
 JOBS = ("RoPE", "norm + RoPE", "RoPE + store")
 TOKENS = (1, 8, 32, 128, 256, 512, 1024, 2048, 16384)
+FEWER_TOKENS = (1, 32, 256, 2048, 16384)  # for the jobs with a norm or a store
 CASES = {name: jobs.SERVING[name] for name in JOBS} | jobs.ODD
 HIDDEN, OUT, LAYERS = 4096, 1024, 6
 
@@ -58,12 +59,12 @@ class Layers:
 
 
 def contenders(x: Workload) -> dict[str, Rotation]:
-    calls = jobs.ours(x) | rivals(x) | {"Inductor": compiled(x)}
+    calls = jobs.ours(x) | rivals(x) | ({} if x.job in jobs.ODD.values() else {"Inductor": compiled(x)})
     calls.pop("Liger", None)  # It cannot rotate the projection's own output without a copy.
     if "LMDeploy" in calls:  # It is handed each token's cos and sin, and so is this call.
         rows, span = x.per_pair(x.dtype), {"rotary_dim": x.shape.rotary_dim, "pairing": x.shape.pairing}
         calls["rotate, rows"] = lambda i: rotate(x.q[i], x.k[i], *rows, **span, inplace=True)
-    return calls | {"Rope again": calls["Rope"]}
+    return calls | {"Rope again": calls["Rope"], "Rope, PDL": jobs.always_dependent(calls["Rope"])}
 
 
 def prepare(case: tuple[str, int]) -> Callable[[], list[Row]]:
@@ -80,4 +81,5 @@ def prepare(case: tuple[str, int]) -> Callable[[], list[Row]]:
 
 if __name__ == "__main__":
     arguments = harness.parser(__doc__).parse_args()
-    harness.measure(prepare, [(name, n) for name in CASES for n in TOKENS], arguments.json, arguments.workers)
+    cases = [(name, n) for name in CASES for n in (FEWER_TOKENS if name in JOBS[1:] else TOKENS)]
+    harness.measure(prepare, cases, arguments.json, arguments.workers)

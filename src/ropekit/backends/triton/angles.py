@@ -23,25 +23,12 @@ def load_constants(angles: Angles, index: tl.tuple, live: tl.tensor, S: tl.const
     pair = tl.broadcast_to(pair, (live.shape[0], pair.shape[1]))
     low, high, axis = pair, pair, pair
     if angles.turns is not None:
-        low = tl.load(angles.turns + pair, exists, other=0)
-        high = tl.load(angles.turns + S.pairs + pair, exists, other=0)
+        POLICY: tl.constexpr = "evict_last" if S.keeps_table else ""
+        low = tl.load(angles.turns + pair, exists, other=0, eviction_policy=POLICY)
+        high = tl.load(angles.turns + S.pairs + pair, exists, other=0, eviction_policy=POLICY)
     if angles.axes is not None:
         axis = tl.load(angles.axes + pair, exists, other=0)
     return low, high, axis
-
-
-@triton.jit
-def first_angle_reads(angles: Angles, index: tl.tuple) -> tl.tuple:
-    """Addresses that need all the arithmetic and parameters that can be had before a position is loaded."""
-    if angles.positions is None:
-        reads: tl.tuple = (at_token(angles.cos, index), at_token(angles.sin, index))
-    else:
-        reads = (at_token(angles.positions, index),)
-        if angles.cos is not None:
-            zero = tl.zeros_like(index[0])
-            reads = reads + (angles.cos.pointer + angles.cos.strides[0] + angles.rows + zero,)
-            reads = reads + (angles.sin.pointer + angles.sin.strides[0] + zero,)
-    return reads
 
 
 @triton.jit

@@ -40,7 +40,7 @@ def _norm_backward(
     REPEAT: tl.constexpr = H.repeat
     index, head, live = rows_of(chunk, block, tokens, H, S)
     constants = load_constants(angles, index, live, S)
-    wait_for_inputs((), tokens, S)
+    wait_for_inputs(S)
     parameters = load_parameters(side, head, H, S)
     nothing = load_heads(at_head(side.x, index, head), side.x.strides[1], live & False, S.reads_adjacent, H, S)
     sums: tl.tuple = ()

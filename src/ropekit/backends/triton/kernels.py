@@ -4,7 +4,7 @@ import triton
 import triton.language as tl
 
 from .access import at_head, at_slot, at_token, heads_that_exist, load_heads, load_span, rows_of, store_span
-from .angles import coefficients, first_angle_reads, load_constants, load_positions
+from .angles import coefficients, load_constants, load_positions
 from .casts import from_fp8, narrow
 from .ordering import issue_loads, wait_for_inputs
 from .spec import Angles, SideArguments, Tokens
@@ -50,13 +50,9 @@ def _forward(
     DTYPE: tl.constexpr = source.pointer.dtype.element_ty
     REPEAT: tl.constexpr = H.repeat
     index, head, live = rows_of(group, block, tokens, H, S)
-    first_reads: tl.tuple = () if S.reads_cache else (at_head(side.x, index, head),)
     if H.pairs > 0:
         constants = load_constants(angles, index, live, S)
-        first_reads = first_reads + first_angle_reads(angles, index)
-    if side.cache is not None:
-        first_reads = first_reads + (at_token(tokens.slots, index),)
-    wait_for_inputs(first_reads, tokens, S)
+    wait_for_inputs(S)
 
     if H.pairs > 0 and S.positions_first:
         positions = load_positions(angles, index, live, S)
@@ -109,7 +105,7 @@ def _rotate_two_tensors(
     DTYPE: tl.constexpr = q.x.pointer.dtype.element_ty
     index, head, live = rows_of(group, block, tokens, H, S)
     constants = load_constants(angles, index, live, S)
-    wait_for_inputs((), tokens, S)
+    wait_for_inputs(S)
     parts = [load_span(at_head(x, index, head), x.strides[1], live, 0, H.pairs, S.vector) for x in (q.x, k.x)]
     positions = load_positions(angles, index, live, S)
     angle = coefficients(angles, constants, positions, index, head, (live,), DTYPE, H, S)

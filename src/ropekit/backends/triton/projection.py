@@ -49,7 +49,7 @@ def _project(
     DTYPE: tl.constexpr = tokens.hidden.pointer.dtype.element_ty
     M: tl.constexpr = S.matmul
     index, head, live = rows_of(group, block, tokens, H, S)
-    wait_for_inputs((), tokens, S)
+    wait_for_inputs(S)
     if M.split_k > 1:
         # With few tokens, these arrive while the matmul runs. With many, they would crowd its registers.
         angle, parameters, biases, slot = _load_operands(side, angles, tokens, index, head, live, H, S)

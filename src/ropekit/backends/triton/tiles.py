@@ -31,7 +31,7 @@ class Tile(NamedTuple):
     repeat: int = 1  # how many heads a thread draws those bytes from, with the same cos and sin; across heads: at most
     positions_first: bool = False  # whether positions are loaded before the values
     by_head: bool = False  # whether blocks finish a head before the next, and not a token
-    keeps_table: bool = False  # whether L2 is asked to keep the positions and their rows for the next layer
+    keeps_table: bool = False  # whether L2 is asked to keep the positions and their angles for the next layer
     stages: int = 1  # in a kernel with a loop, how many steps' operands are on their way at once
     matmul: Matmul | None = None
 
@@ -71,8 +71,8 @@ def _for_rotation(layout: Layout) -> Tiles:
     elif looked_up and has_axes:
         tiles, large = [(1.5 * tokens_a_mb, light)], heavy
     else:
-        in_l2 = Tile(4, 32, 2, positions_first=looked_up, keeps_table=looked_up)
-        small = light if looked_up or layout.options.v_eps is not None else Tile(4, 16, 2)
+        in_l2 = Tile(4, 32, 2, positions_first=cos is None, keeps_table="positions" in views)
+        small = light if looked_up or layout.options.v_eps is not None else in_l2._replace(bytes_a_thread=16)
         tiles = [(1.2 * tokens_a_mb, small), ((6 if head_major else 20) * tokens_a_mb, in_l2)]
         if padded:
             large = Tile(4, 64, 2)
