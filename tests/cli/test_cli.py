@@ -3,12 +3,13 @@
 import json
 import subprocess
 import sys
+import warnings
 
 import pytest
 import torch
 
 from ropekit import Rope, scaling
-from ropekit.cli import bench, main, rivals, workload
+from ropekit.cli import bench, machine, main, rivals, workload
 
 LLAMA = {"model_type": "llama", "hidden_size": 128, "num_attention_heads": 4, "num_key_value_heads": 2}
 YARN = {**LLAMA, "rope_scaling": {"rope_type": "yarn", "factor": 4, "original_max_position_embeddings": 2048}}
@@ -16,6 +17,7 @@ DYNAMIC = {**LLAMA, "max_position_embeddings": 64, "rope_scaling": {"type": "dyn
 GPTJ = {"model_type": "gptj", "n_embd": 96, "n_head": 3, "rotary_dim": 16}
 GEMMA = {"model_type": "gemma4_text", "head_dim": 16, "global_head_dim": 32, "num_attention_heads": 4}
 MLA = {"model_type": "deepseek_v3", "num_attention_heads": 4, "num_key_value_heads": 4, "qk_rope_head_dim": 16}
+QWEN2_VL = {**LLAMA, "model_type": "qwen2_vl", "rope_scaling": {"type": "mrope", "mrope_section": [1, 7, 8]}}
 SMALL = ("--quick", "--device", "cpu", "--tokens", "3")
 ON_EACH_DEVICE = pytest.mark.parametrize("where", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 
@@ -107,7 +109,7 @@ def test_info_lists_the_gpu(cli):
         (DYNAMIC, ["wavelengths at 128 tokens 6.3 to 105,998.8 tokens"]),
         (GEMMA, ["layer type full_attention", "head_dim 32", "layer type sliding_attention", "head_dim 16"]),
         (MLA, ["heads 4 q + 1 k", "head_dim 16"]),
-        ({**LLAMA, "rope_scaling": {"type": "mrope", "mrope_section": [1, 7, 8]}}, ["axes 0 1*7 2*8"]),
+        (QWEN2_VL, ["axes 0 1*7 2*8"]),
     ],
 )
 def test_info_prints_what_was_read(cli, config, expected):
@@ -116,14 +118,20 @@ def test_info_prints_what_was_read(cli, config, expected):
     assert set(expected) <= set(lines(out))
 
 
-@pytest.mark.filterwarnings("default")
-def test_an_unknown_model_needs_a_pairing_and_its_unused_keys_are_named(cli):
-    config = {**LLAMA, "model_type": "new", "rope_theta": 500, "rope_twist": 2}
+def test_an_unknown_model_needs_a_pairing_and_advice_fits_the_command(cli):
+    config = {**LLAMA, "model_type": "new", "rope_theta": 500}
     status, _, err = cli("info", config)
-    assert status == 2 and "--pairing half" in err
-    status, out, err = cli("info", config, "--pairing", "interleaved")
+    assert status == 2 and "--pairing half" in err and "from_config" not in err
+    status, out, _ = cli("info", config, "--pairing", "interleaved")
     assert status == 0 and "pairing interleaved" in lines(out)
-    assert err.startswith("ropekit: warning: the key 'rope_twist'") and err.count("\n") == 1
+    status, _, err = cli("info", config | {"rope_twist": 2}, "--pairing", "half")
+    assert status == 2 and "rope_twist" in err and "edit a copy of the config" in err
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_warning_takes_one_line(cli, monkeypatch):
+    monkeypatch.setattr(machine, "device_name", lambda device: warnings.warn("ropekit: slow", stacklevel=1) or "name")
+    assert cli("info")[::2] == (0, "ropekit: warning: slow\n")
 
 
 def test_the_plot_shows_wavelengths_before_and_after_scaling(cli, tmp_path, monkeypatch):

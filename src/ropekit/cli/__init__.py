@@ -115,5 +115,7 @@ def _counts(text: str) -> list[int]:
 
 def _say(kind: str, message: object) -> None:
     text = re.sub(r"pairing='(\w+)'", r"--pairing \1", str(message).removeprefix("ropekit: "))
+    if re.search(r"pass \w+=", text):
+        text += " (only Rope.from_config takes that argument; for this command, edit a copy of the config)"
     with contextlib.suppress(OSError):  # There is nowhere left to say it.
         _flush(sys.stderr, f"ropekit: {kind}: {text}\n")
