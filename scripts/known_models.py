@@ -80,6 +80,7 @@ MODEL_TYPES: dict[str, Row] = {
     "minicpmv": row("half") | holds("minicpm", fixed=False),
     "ming_v3_asr_text": _LING_3,
     "molmo": row("half", None),
+    "moondream3_text": row("half", 1.5e6, rotary_dim=32),
     "muse_spark_dspark": row("interleaved", 5e5, **heads(5120, 40, 8, 128), use_rope=True, draft_position_mode="rope")
     | {"needs": {"use_rope": True, "draft_position_mode": "rope"}, "inert": ["every_n_layers_nope"]},
     "nemotron-nas": row("half"),
@@ -260,6 +261,9 @@ FAMILIES = {
 CORRECTIONS: dict[tuple[str, str], Row] = {
     # The published config has one flat block.
     ("beam", SLIDING): {"theta_key": "rope_theta", "scaled": True},
+    # As a fallback, the share gives way to a stated qk_rope_head_dim.
+    ("deepseek_v4", "compress"): {"fallback": {"partial_rotary_factor": 0.125}, "block": {"rope_theta": 160_000}},
+    ("deepseek_v4", "main"): {"fallback": {"partial_rotary_factor": 0.125}, "block": {}},
     # The class consumes rope_theta for the full layers first, but the model has one base.
     ("olmo3", SLIDING): {"theta_key": "rope_theta"},
     # The published config's keys. The default share is in the modeling file.

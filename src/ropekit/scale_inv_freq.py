@@ -3,8 +3,6 @@
 A ladder is what a base gives: frequencies that fall by a constant ratio. Axial RoPE has one for each axis.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 

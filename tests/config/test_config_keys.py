@@ -169,8 +169,9 @@ def beside(**keys):
         (model("minimax_m3_vl_text", rotary_dim=32), "rotary_dim", "rotary_dim"),
         (model("deepseek_v3", partial_rotary_factor=0.5), "partial_rotary_factor", "rotary_dim"),
         (LLAMA | {"head_dim": 16, "kv_channels": 32}, "kv_channels", "head_dim"),
+        (model("deepseek_v4", qk_rope_head_dim=8, partial_rotary_factor=0.5), "partial_rotary_factor", "rotary_dim"),
         (LLAMA | {"n_head": 2}, "n_head", "head_dim"),
-        (LLAMA | {"rope_scaling": YARN | {"type": "linear"}}, "'yarn' and type 'linear'", "scaling"),
+        (LLAMA | {"rope_scaling": YARN | {"type": "linear"}}, "'linear'.*'yarn'", "scaling"),
         (LLAMA | {"rope_scaling": YARN | {"attn_factor": 2, "attention_factor": 3}}, "attn_factor", "scaling"),
         (LLAMA | {"rope_scaling": YARN, "original_max_position_embeddings": 32}, "original_max", "scaling"),
         (LLAMA | {"rope_scaling": DYNAMIC | {"original_max_position_embeddings": 32}}, "original_max", "scaling"),
@@ -188,7 +189,7 @@ def beside(**keys):
     ],
 )
 def test_a_doubt_raises_until_the_argument_that_it_names_settles_it(config, named, argument):
-    layer_type = (layer_types(config) or [None])[0] if "gemma" in str(config) or "full_" in str(config) else None
+    layer_type = "main" if "v4" in str(config) else "full_attention" if re.search("gemma|full_", str(config)) else None
     with pytest.raises(ValueError, match=f"{named}.*{argument}="):
         read_config(config, layer_type=layer_type)
     settled = read_config(config, layer_type=layer_type, **{argument: SETTLED[argument]})

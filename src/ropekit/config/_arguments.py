@@ -17,6 +17,7 @@ PAIRING_KEYS |= dict.fromkeys(("is_neox_style", "rope_is_neox_style"), False)
 _WIDTH_KEYS = ("rotary_dim", "qk_rope_head_dim", "partial_rotary_factor")
 _LAYOUT_KEYS = ("mrope_interleaved", "interleaved")
 _IMAGE_KEYS = {"_class_name", "_use_default_values", "patch_size", "in_channels"}
+_PAIRING_ADVICE = "pass pairing='half' (as in Llama) or pairing='interleaved' (as in GPT-J)"
 _AXES_ADVICE = "pass pairing=, axes= and inv_freq=, for which see ropekit.axes.axial"
 
 
@@ -34,18 +35,10 @@ def check_overrides(overrides: Overrides) -> None:
 def read_arguments(model: Model, layer: Layer, overrides: Overrides) -> Config:
     """An overridden argument is never read, so an override also gets past whatever is wrong with it."""
     found = {**model.arguments, **overrides}
-    if not found.keys() >= {"pairing", "axes"} and _is_unknown_image_model(model, layer):
-        name = model.config.get("_class_name") or model.name
-        what = f"ropekit knows no RoPE of {name!r}" if name else "the config has no _class_name and no model_type"
-        raise ValueError(f"{what}. If the model uses RoPE, it may have several position axes: {_AXES_ADVICE}")
+    if not model.is_known:
+        _check_unknown(model, layer, overrides)
     if "pairing" not in found:
         found["pairing"] = layer.pairing or stated_pairing(model)
-    if found["pairing"] is None and "pairing" not in overrides:
-        what = f"ropekit knows no RoPE of model_type {model.name!r}" if model.name else "the config has no model_type"
-        raise ValueError(
-            f"{what}, so the pairing is unknown. If the model uses RoPE, pass pairing='half' (as in Llama) "
-            "or pairing='interleaved' (as in GPT-J)"
-        )
     if "head_dim" not in found:
         found["head_dim"] = head_dim(layer.config)
     if "base" not in found:
@@ -74,9 +67,15 @@ def read_arguments(model: Model, layer: Layer, overrides: Overrides) -> Config:
     return {name: found[name] for name in NAMES}
 
 
-def _is_unknown_image_model(model: Model, layer: Layer) -> bool:
+def _check_unknown(model: Model, layer: Layer, overrides: Overrides) -> None:
+    key = "model_type" if model.name else "_class_name"
+    name = model.name or model.config.get(key)
+    what = f"ropekit knows no RoPE of {key} {name!r}" if name else "the config has no model_type or _class_name"
     is_text = "vocab_size" in model.config or "mrope_section" in layer.block
-    return not model.is_known and not is_text and not _IMAGE_KEYS.isdisjoint(model.config)
+    if not is_text and any(key in model.config for key in _IMAGE_KEYS) and not overrides.keys() >= {"pairing", "axes"}:
+        raise ValueError(f"{what}. If the model uses RoPE, it may have several position axes: {_AXES_ADVICE}")
+    if "pairing" not in overrides:
+        raise ValueError(f"{what}, so the pairing is unknown. If the model uses RoPE, {_PAIRING_ADVICE}")
 
 
 def stated_pairing(model: Model) -> str | None:
@@ -105,7 +104,7 @@ def _width(model: Model, layer: Layer, head_dim: int, start: int) -> int:
     if "qk_rope_head_dim" in config or rope_type(block) == "proportional":
         width = head_dim - start
         if "qk_rope_head_dim" in config and share not in (None, 1) and "partial_rotary_factor" not in model.kind.inert:
-            size = whole("head_dim", config.get("head_dim", width))  # Mistral 4 states the share of the whole head.
+            size = whole("head_dim", config.get("head_dim", width))
             stated = int(size * positive("partial_rotary_factor", share))
     elif share is None:
         return stated or head_dim - start

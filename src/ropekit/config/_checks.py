@@ -17,6 +17,7 @@ _READ = {"rotary_dim", "qk_rope_head_dim", "swa_qk_rope_head_dim", "original_max
 _SIZES = {key: usual for usual in ("head_dim", "hidden_size", "num_attention_heads") for key in SPELLINGS[usual]}
 _IN_BLOCK = {key: usual for usual in ("rope_theta", "partial_rotary_factor") for key in SPELLINGS[usual]}
 _IN_BLOCK |= {"layer_rope_theta": "rope_theta", "partial_rotary_factors": "partial_rotary_factor"}
+_IN_BLOCK |= {"mrope_section": "mrope_section"}
 # Each is matched against a key's words, in lower case and joined by spaces.
 _POSITIONAL = re.compile(
     r"(?<![pu])rope|rotary|rotate half|yarn|ntk|theta|alibi|xpos|nope|neox|mscale|(extra|inter)polat"
@@ -54,11 +55,10 @@ def looks_positional(key: str) -> bool:
 def check_keys(model: Model, layers: list[Layer], arguments: Config, overrides: Overrides) -> None:
     """`layers` are all of the model's, and `arguments` are those of the Rope that was asked for."""
     given = {name for name, value in overrides.items() if value is not None or name in ("scaling", "axes")}
-    given |= {"base"} if "inv_freq" in given else set()
     for key, problem in _problems(model, [*layers, *possible_layers(model)], arguments):
         words = _words(_SIZES.get(key, key))
         argument = next(name for pattern, name in _SETTLED_BY.items() if re.search(pattern, words))
-        if argument not in given:
+        if argument not in given and not (argument == "base" and "inv_freq" in given):
             way_out = f"pass {argument}= to say what holds, or " if argument else ""
             raise ValueError(f"{problem}: {way_out}correct or remove the key")
 
@@ -80,7 +80,6 @@ def _problems(model: Model, layers: list[Layer], arguments: Config) -> Iterator[
         for key, value in block.items():
             used.setdefault(key, []).append(value)
     in_block = _IN_BLOCK | {rule.theta_key: "rope_theta" for rule in kind.layers.values() if rule.theta_key}
-    in_block |= {"mrope_section": "mrope_section"}
     for place, keys, is_read in _levels(model):
         for key, value in without_nulls(keys).items():
             if key in kind.inert or value == kind.defaults.get(key) or (not is_read and value == config.get(key)):
@@ -122,7 +121,7 @@ def _block_items(model: Model, key: str, value: object) -> Iterator[tuple[str, o
             yield from _block_items(model, own, item)
     elif key in ("rope_type", "type"):
         yield "rope_type", rope_type({key: value})
-    elif isinstance(value, list) and key in _IN_BLOCK:  # A value for each layer, and 0 for one without RoPE.
+    elif isinstance(value, list) and key in ("rope_theta", "partial_rotary_factor"):  # For each layer; 0 is no RoPE.
         yield from ((key, item) for item in value[: len(stated_layer_types(model.config)) or None] if item)
     elif value != {} and (value or key not in BLOCKS):
         yield key, value

@@ -1,7 +1,4 @@
-"""Families whose configs have keys of their own. A row of the table names the function for its type.
-
-Each takes those keys out, and writes the usual ones.
-"""
+"""Functions that a row of the table names as its `family`. Each replaces a type's own keys with the usual ones."""
 
 import contextlib
 from collections.abc import Callable
@@ -49,7 +46,7 @@ def chatglm(config: Config, overrides: Overrides) -> None:
 
 def cohere2_moe(config: Config, overrides: Overrides) -> None:
     # The leading dense layers rotate although they have full attention.
-    has_dense = "dense" in names("mlp_layer_types", config.get("mlp_layer_types") or [])
+    has_dense = "dense" in names("mlp_layer_types", config.get("mlp_layer_types", []))
     if (has_dense or config.get("first_k_dense_replace")) and config.get("prefix_dense_sliding_window_pattern", 1) == 1:
         del config[WITHOUT_ROPE]
 
@@ -64,9 +61,7 @@ def dbrx(config: Config, overrides: Overrides) -> None:
 
 def deepseek_v4(config: Config, overrides: Overrides) -> None:
     # Unlike MLA, the rotated values are the end of one head.
-    width = config.pop("qk_rope_head_dim", None)
-    if width is not None and config.get("partial_rotary_factor") is None:
-        config["partial_rotary_factor"] = whole("qk_rope_head_dim", width) / whole("head_dim", config.get("head_dim"))
+    config.setdefault("rotary_dim", config.pop("qk_rope_head_dim", None))
     for block in _blocks(config):
         if "yarn" in (block.get("rope_type"), block.get("type")) and block.get("attention_factor") is None:
             block["attention_factor"] = 1.0
@@ -146,7 +141,8 @@ def modernbert(config: Config, overrides: Overrides) -> None:
 def molmo2(config: Config, overrides: Overrides) -> None:
     scaled, blocks = config.pop("rope_scaling_layers", None), _blocks(config)
     if isinstance(scaled, list) and blocks and len(scaled) != config.get("num_hidden_layers"):
-        block = blocks[0] | blocks[-1]
+        if (block := blocks[0] | blocks[-1]) != blocks[-1] | blocks[0]:
+            raise ValueError("rope_parameters and rope_scaling disagree: remove one")
         unscaled = {"rope_theta": block.get("rope_theta")}
         config.update(rope_scaling=None, rope_parameters={"scaled": block if scaled else None, "unscaled": unscaled})
 
@@ -169,7 +165,7 @@ def nemotron_nas(config: Config, overrides: Overrides) -> None:
 
 
 def no_rope_layers(config: Config, overrides: Overrides) -> None:
-    flags = config.pop("no_rope_layers", None) or []  # Despite the name, 1 marks a layer that rotates.
+    flags = config.pop("no_rope_layers", [])  # Despite the name, 1 marks a layer that rotates.
     intervals = [config.pop(key, None) for key in ("no_rope_layer_interval", "nope_layer_interval")]
     interval = whole("no_rope_layer_interval", intervals[0] or intervals[1] or 4)
     if not isinstance(flags, list):

@@ -28,13 +28,8 @@ _LISTS = {
     "num_attention_heads_per_layer": "num_attention_heads",
 }
 # A layer's view has only these, so that it costs the same however many keys the config has.
-_LAYER_KEYS: tuple[str, ...] = (*SHAPE_KEYS, *BLOCKS, "hidden_size", "qk_nope_head_dim", "kv_lora_rank", "rotary_dim")
-_LAYER_KEYS += (
-    "max_position_embeddings",
-    "original_max_position_embeddings",
-    "max_trained_positions",
-    *SHARED_KEYS[:3],
-)
+_LAYER_KEYS = [*SHAPE_KEYS, *BLOCKS, *SHARED_KEYS, "hidden_size", "qk_nope_head_dim", "kv_lora_rank", "rotary_dim"]
+_LAYER_KEYS += ["max_position_embeddings", "original_max_position_embeddings", "max_trained_positions"]
 
 
 @dataclass(frozen=True)
@@ -147,9 +142,7 @@ def _layer(model: Model, name: str, change: Config) -> Layer | None:
     config = without_nulls(config | change)
 
     nested, flat = _blocks(config)
-    if nested.get(name, {}) is None or config.get("layer_theta") == 0:
-        return None
-    if not nested and not change and name not in rules:
+    if nested.get(name, {}) is None or config.get("layer_theta") == 0 or not (nested or change or name in rules):
         return None
     if ALL_LAYERS not in rules:
         # In a block for all layers, these mean what they mean at the top of the config.
@@ -164,7 +157,7 @@ def _layer(model: Model, name: str, change: Config) -> Layer | None:
         block = top | without_nulls(nested[name] or {})
     else:
         block = top if flat and ALL_LAYERS in rules else rule.block | top
-    if name in model.config[SCALED_TYPES] if SCALED_TYPES in model.config else rule.scaled:
+    if name in model.config.get(SCALED_TYPES, [name] if rule.scaled else []):
         block = _overlay(block, flat)
     if "layer_theta" in config and not nested:
         block["rope_theta"] = config["layer_theta"]

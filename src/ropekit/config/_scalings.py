@@ -75,9 +75,6 @@ def read_scaling(layer: Layer, model: Model) -> Scaling | None:
         raise ValueError(f"unknown rope type {name!r}: pass scaling=, or use one of {', '.join(_BUILDERS)}")
     if not {"rope_type", "type"} & set(layer.block) and FACTOR_KEYS & set(layer.block):
         raise ValueError(f"the scaling block needs the key 'rope_type' (or 'type'), got {sorted(layer.block)}")
-    older = rope_type({"type": layer.block.get("type", name)})
-    if older not in (name, "default"):
-        raise ValueError(f"the block has rope_type {name!r} and type {older!r}: remove one, or pass scaling=")
     reader = _Reader(layer, model)
     try:
         scaling = _BUILDERS[name](reader)

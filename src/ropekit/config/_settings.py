@@ -48,9 +48,8 @@ def read_config(config: Source, *, layer_type: str | None = None, **overrides: o
         if not isinstance(layer_type, str | None):
             raise TypeError(f"layer_type must be a name or None, got {shown(layer_type)}")
         model = find_model(config, overrides)
-        for argument, reason in model.kind.asks.items():
-            if argument not in overrides:
-                raise ValueError(reason)
+        if reasons := [reason for argument, reason in model.kind.asks.items() if argument not in overrides]:
+            raise ValueError(reasons[0])
         by_type = split_layers(model)
         layers = _choose(model, by_type, layer_type)
         arguments, *others = _read_each(model, layers, overrides)

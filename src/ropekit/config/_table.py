@@ -1,7 +1,6 @@
 """What each model's code does that its config does not say.
 
-scripts/make_model_table.py writes a line per model type, or per architecture where that tells more,
-and scripts/make_diffusers_table.py a line per class.
+scripts/make_model_table.py writes a line per model type or architecture, and make_diffusers_table.py one per class.
 """
 
 import functools

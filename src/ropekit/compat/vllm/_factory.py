@@ -1,7 +1,5 @@
 """`get_rope`: the layer that vLLM builds from a config's `rope_parameters`."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable, Hashable, Mapping
 from typing import Any
@@ -42,12 +40,8 @@ def _also_older_arguments(function: Callable[..., RotaryEmbedding]) -> Callable[
         dual_chunk_attention_config: dict[str, Any] | None = None,
     ) -> RotaryEmbedding:
         _refuse_dual_chunks(dual_chunk_attention_config)
-        parameters = {
-            **_as_block(rope_scaling),
-            "rope_theta": base,
-            "partial_rotary_factor": None,
-            "rope_dim": _share(rotary_dim, partial_rotary_factor),
-        }
+        stated = {"rope_theta": base, "rope_dim": _share(rotary_dim, partial_rotary_factor)}
+        parameters = _as_block(rope_scaling) | stated | {"partial_rotary_factor": None}
         return function(head_size, max_position, is_neox_style, parameters, dtype)
 
     def without_base(

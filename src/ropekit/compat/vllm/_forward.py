@@ -1,7 +1,5 @@
 """The forward pass of a layer that has vLLM's attributes: one of ropekit's, or one of vLLM's own."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import torch
@@ -46,16 +44,16 @@ def table_of(layer: Any, query: Tensor) -> Tensor:
 
 
 def rotate_in_place(
-    layer: Any, positions: Tensor, query: Tensor, key: Any, offsets: Any, sections: Sections | None
-) -> tuple[Tensor, Any]:
+    layer: Any, positions: Tensor, query: Tensor, key: Tensor | None, offsets: Tensor | None, sections: Sections | None
+) -> tuple[Tensor, Tensor | None]:
     settings = (layer.head_size, layer.is_neox_style, sections)
     run(_describe, settings, (positions, query, key, table_of(layer, query), offsets))
     return query, key
 
 
 def rotate_copies(
-    layer: Any, positions: Tensor, query: Tensor, key: Any, offsets: Any, sections: Sections | None
-) -> tuple[Tensor, Any]:
+    layer: Any, positions: Tensor, query: Tensor, key: Tensor | None, offsets: Tensor | None, sections: Sections | None
+) -> tuple[Tensor, Tensor | None]:
     """New, differentiable results."""
     settings = (layer.head_size, layer.is_neox_style, sections)
     return run_on_copies(_describe, settings, (positions, query, key, table_of(layer, query), offsets))
@@ -67,10 +65,10 @@ def _describe(
     sections: Sections | None,
     positions: Tensor,
     query: Tensor,
-    key: Any,
+    key: Tensor | None,
     table: Tensor,
-    offsets: Any,
-    q_out: Any = None,
-    k_out: Any = None,
+    offsets: Tensor | None,
+    q_out: Tensor | None = None,
+    k_out: Tensor | None = None,
 ) -> Call:
     return table_call(head_size, is_neox, sections, positions, query, key, unpack(table), offsets, q_out, k_out)

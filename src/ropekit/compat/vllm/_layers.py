@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -275,12 +276,8 @@ def _build_yarn(
 ) -> None:
     if not (mscale and mscale_all_dim):  # vLLM reads the two only together
         mscale, mscale_all_dim = 1.0, 0.0
-    magnitudes: dict[str, Any] = {
-        "attention_factor": attention_factor,
-        "mscale": mscale,
-        "mscale_all_dim": mscale_all_dim,
-    }
-    layer.mscale = Yarn(layer.scaling_factor, layer.max_position_embeddings, **magnitudes)._attention_factor
+    yarn = Yarn(layer.scaling_factor, layer.max_position_embeddings, mscale=mscale, mscale_all_dim=mscale_all_dim)
+    layer.mscale = dataclasses.replace(yarn, attention_factor=attention_factor)._attention_factor
     layer.beta_fast, layer.beta_slow, layer.truncate = beta_fast, beta_slow, truncate
     layer._build_table()
 

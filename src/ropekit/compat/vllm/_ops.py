@@ -1,9 +1,5 @@
 """The RoPE functions of `vllm._custom_ops`. Each is one launch, works in place and returns None."""
 
-from __future__ import annotations
-
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -60,11 +56,8 @@ def batched_rotary_embedding(
     cos_sin_cache_offsets: Tensor,
 ) -> None:
     """`rotary_embedding` from row `positions + cos_sin_cache_offsets`. The offsets are flat, or shaped as positions."""
-    run(
-        _describe,
-        (head_size, is_neox, 0, False, rot_dim),
-        (positions, query, key, cos_sin_cache, cos_sin_cache_offsets),
-    )
+    tensors = (positions, query, key, cos_sin_cache, cos_sin_cache_offsets)
+    run(_describe, (head_size, is_neox, 0, False, rot_dim), tensors)
 
 
 def fused_qk_norm_rope(
@@ -123,9 +116,9 @@ def _describe(
     rot_dim: int | None,
     positions: Tensor,
     query: Tensor,
-    key: Any,
+    key: Tensor | None,
     table: Tensor,
-    offsets: Any,
+    offsets: Tensor | None,
 ) -> Call:
     cos, sin = unpack(table)
     if rot_dim is not None and rot_dim != table.shape[1]:
@@ -150,10 +143,10 @@ def _describe_normed(
     eps: float,
     is_neox: bool,
     qkv: Tensor,
-    q_weight: Any,
-    k_weight: Any,
+    q_weight: Tensor,
+    k_weight: Tensor,
     table: Tensor,
-    positions: Any,
+    positions: Tensor,
 ) -> Call:
     check_tensors(q_weight=q_weight, k_weight=k_weight, position_ids=positions)
     q, k, _ = split_qkv(qkv, q_heads, k_heads, v_heads, head_dim)
@@ -165,14 +158,14 @@ def _describe_normed(
 def _describe_mla(
     is_neox: bool,
     cache_dtype: str,
-    positions: Any,
+    positions: Tensor,
     q: Tensor,
     k: Tensor,
     kv_c: Tensor,
     table: Tensor,
-    slots: Any,
-    cache: Any,
-    scale: Any,
+    slots: Tensor,
+    cache: Tensor,
+    scale: Tensor | None,
 ) -> Call:
     check_tensors(positions=positions, k_pe=k)
     check_rank("q_pe", q, 3, "[tokens, heads, rotary_dim]")

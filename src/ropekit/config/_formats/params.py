@@ -39,8 +39,7 @@ def read(config: Config, overrides: Overrides) -> Model | None:
 
 def _earliest_base(config: Config) -> int:
     """The base in the code that came with files that state none."""
-    is_mistral = {"head_dim", "hidden_dim"} <= config.keys()
-    if not is_mistral or "sliding_window" in config:
+    if "sliding_window" in config or not {"head_dim", "hidden_dim"} <= config.keys():  # Only Mistral's have both.
         return 10_000
     if "moe" not in config:
         raise ValueError("the params.json has no rope_theta, and Mistral's releases assume different ones: pass base=")

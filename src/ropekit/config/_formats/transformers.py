@@ -1,7 +1,7 @@
 """transformers' config.json: find the language model in it, and apply its type's defaults."""
 
 from .. import _families
-from .._model import SPELLINGS, Model, with_usual_names
+from .._model import SPELLINGS, Model, head_dim, with_usual_names
 from .._table import ModelType, model_type
 from .._values import Config, Overrides, no_rope, without_nulls
 
@@ -14,8 +14,8 @@ _TELLING_NULLS = ("sliding_window", "attention_chunk_size", "local_rope_theta", 
 def read(config: Config, overrides: Overrides) -> Model:
     outer_levels: list[tuple[str, Config]] = []
     name, config = _language_model(config, _type_name(config), outer_levels)
-    if name == "deepseek_v2" and 0 in (config.get("use_mla"), config.get("qk_rope_head_dim")):  # plain attention
-        name, config = "deepseek", config | {"qk_rope_head_dim": None}
+    if name in ("deepseek_v2", "unlimited_ocr_text") and 0 in (config.get("use_mla"), config.get("qk_rope_head_dim")):
+        name, config = "deepseek", config | {"qk_rope_head_dim": None}  # plain attention
     kind = model_type(name, _architecture(config))
     config = with_usual_names(config)
     for key, argument in (("head_dim", "head_dim"), ("rotary_dim", "rotary_dim"), ("rope_interleave", "pairing")):
@@ -36,9 +36,7 @@ def read(config: Config, overrides: Overrides) -> Model:
 
 def _check_null(key: str, argument: str, config: Config) -> None:
     """Some models' code takes a null for the type's default, and some for "derive it" or "off"."""
-    sizes = [config.get("hidden_size"), config.get("num_attention_heads")]
-    derived = sizes[0] // sizes[1] if all(isinstance(size, int) and size for size in sizes) else None
-    if key != "head_dim" or (derived != config[key] and "qk_rope_head_dim" not in config):
+    if key != "head_dim" or head_dim(config) != head_dim(without_nulls(config | {key: None})):
         raise ValueError(f"{key} is null, which may or may not mean this type's {config[key]}: pass {argument}=")
 
 
