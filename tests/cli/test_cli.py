@@ -119,7 +119,7 @@ def test_info_prints_what_was_read(cli, config, expected):
 
 
 def test_an_unknown_model_needs_a_pairing_and_advice_fits_the_command(cli):
-    config = {**LLAMA, "model_type": "new", "rope_theta": 500}
+    config = {**LLAMA, "model_type": "odd", "rope_theta": 500}
     status, _, err = cli("info", config)
     assert status == 2 and "--pairing half" in err and "from_config" not in err
     status, out, _ = cli("info", config, "--pairing", "interleaved")
@@ -156,7 +156,7 @@ def test_the_plot_shows_wavelengths_before_and_after_scaling(cli, tmp_path, monk
         (["info", {**LLAMA, "rope_scaling": {"type": "odd"}}], "unknown rope type 'odd'"),
         (["info", GEMMA, "--layer-type", "other"], "only for full_attention, sliding_attention"),
         (["bench", GEMMA], "pass --layer-type"),
-        (["bench", {"model_type": "new", "head_dim": 8, "rope_theta": 9}, "--pairing", "half"], "num_attention_heads"),
+        (["bench", {"model_type": "odd", "head_dim": 8, "rope_theta": 9}, "--pairing", "half"], "num_attention_heads"),
         (["bench", "--tokens", "16,000"], "positive whole numbers"),
         (["bench", "--device", "gpu"], "expected cpu, cuda or cuda:N"),
         (["bench", "--device", "cuda:99"], "--device is cuda:99, but"),
