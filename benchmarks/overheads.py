@@ -5,7 +5,6 @@ Host time, the first call's compile time, and how many kernels all lengths need.
 
 from __future__ import annotations
 
-import itertools
 import os
 import subprocess
 import sys
@@ -25,6 +24,7 @@ from ropekit.cli.timing import host_clock, medians
 from ropekit.cli.workload import BASE
 from ropekit.compat import vllm
 
+CALLS, ROUNDS = 200, 31
 FIRST_CALL = """
 import time, torch, ropekit
 q, positions = torch.ones(8, 48, 128, dtype=torch.bfloat16, device="cuda"), torch.arange(8, device="cuda")
@@ -41,10 +41,10 @@ def host_times() -> dict[str, Any]:
     q, k, positions, table, table32 = x.q[0], x.k[0], x.positions, x.table(x.dtype), x.table(torch.float32)
     rope, norm, (cos, sin) = ropekit.Rope(128, BASE), ropekit.QKNorm(*x.weights), table.chunk(2, -1)
     store = ropekit.Store(k_cache=x.caches[0][0], v_cache=x.caches[0][1], v=x.v[0], slots=x.slots)
-    # Few heads keep the GPU ahead of the host, and there are more sizes than ropekit remembers launches.
-    few, rows = x.random(5000, 5, 128), torch.arange(5000, device=GPU)
-    lengths = itertools.cycle([(few[:n, :4], few[:n, 4:], rows[:n]) for n in range(2, 5000)])
-    batches = itertools.cycle([_batch(few, table, batch, seq) for batch in range(2, 11) for seq in range(2, 500)])
+    # One head keeps the GPU ahead of the host. No size comes twice.
+    few, rows, sizes = x.random(20_000, 2, 128), torch.arange(7000, device=GPU), range(2, 2 + (ROUNDS + 1) * CALLS)
+    lengths = iter([(few[:n, :1], few[:n, 1:], rows[:n]) for n in sizes])
+    batches = iter([_batch(few, table, 2 + n % 16, 2 + n // 16) for n in sizes])
     vllm_op, sglang = torch.ops._C.rotary_embedding.default, lib.sglang_rope.half_128_bf16
     flashinfer = lib.flashinfer.apply_rope_pos_ids_cos_sin_cache
     calls = {
@@ -60,7 +60,7 @@ def host_times() -> dict[str, Any]:
         "FlashInfer": lambda _: flashinfer(q, k, q, k, table32, positions, False),
     }
     with harness.exclusive():
-        times = medians({name: host_clock(call, 200) for name, call in calls.items()}, 31)
+        times = medians({name: host_clock(call, CALLS) for name, call in calls.items()}, ROUNDS)
     return {"what": "host", "us": {name: round(us, 2) for name, us in times.items()}}
 
 

@@ -233,13 +233,14 @@ def _serve(prepare: Prepare, case: Case, settings: Settings, pipe: Any) -> None:
         with harness.compiling():
             for clock, row in prepare(case, settings):
                 torch.cuda.empty_cache()
-                clocks.append(clock)
+                clocks.append((clock, row))
                 pipe.send((clock is not None, row, harness.machine()))
         while True:
-            clock = clocks[pipe.recv()]
+            clock, row = clocks[pipe.recv()]  # A clock may add to its row.
             if on_gpu:
                 torch.cuda.reset_peak_memory_stats()
             before, us = torch.cuda.memory_allocated() if on_gpu else 0, clock()
-            pipe.send((us, {"peak_mib": (torch.cuda.max_memory_allocated() - before) / 2**20} if on_gpu else {}))
+            peak = {"peak_mib": (torch.cuda.max_memory_allocated() - before) / 2**20} if on_gpu else {}
+            pipe.send((us, row | peak))
     except Exception:
         pipe.send(traceback.format_exc(-3)[-1500:])

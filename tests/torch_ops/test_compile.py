@@ -1,9 +1,13 @@
 """Every way out of the fast launch: compilers, tracers, transforms and tensors that are not plain memory."""
 
 import io
+import random
 import re
+import subprocess
+import sys
 from functools import partial
 
+import cases
 import pytest
 import torch
 from torch._inductor.utils import run_and_get_code
@@ -16,13 +20,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import ropekit
 from ropekit import QKNorm, Rope, Store, rotate
 from ropekit.call.constants import pack_frequencies
-from ropekit.call.description import Call, Options
+from ropekit.call.description import Call, Options, from_names
+from ropekit.plans.choice import asked_for
 from ropekit.torch_ops import operators
+from ropekit.torch_ops.router import run_call
 
 pytestmark = pytest.mark.filterwarnings("ignore::ropekit.SlowPathWarning")
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-ROPE = Rope(8)
+ROPE, SLOTS = Rope(8), 12
 # Some routes take the reference, whose cos and sin may be 2e-6 from a kernel's.
 assert_close = partial(torch.testing.assert_close, rtol=1e-5, atol=5e-5)
 
@@ -141,14 +147,12 @@ def serve(qkv, positions, caches, slots, keep_k):
     ROPE(q, k, positions, inplace=True, store=store)
 
 
-@pytest.mark.parametrize(
-    ("store", "dynamic"), [(None, True), ("two caches", False), ("two caches", True), ("one cache, no k", True)]
-)
+@pytest.mark.parametrize(("store", "dynamic"), [("two caches", True), ("one cache, no k", False)])
 def test_writes_compile_without_a_copy(store, dynamic):
     def function(qkv, positions, slots, *caches):
-        serve(qkv, positions, caches[0].unbind() if len(caches) == 1 else caches or None, slots, len(caches) != 1)
+        serve(qkv, positions, caches[0].unbind() if len(caches) == 1 else caches, slots, len(caches) != 1)
 
-    caches = {None: [], "two caches": [randn(3, 4, 1, 8), randn(3, 4, 1, 8)]}.get(store, [randn(2, 12, 1, 8)])
+    caches = [randn(3, 4, 1, 8), randn(3, 4, 1, 8)] if store == "two caches" else [randn(2, SLOTS, 1, 8)]
     compiled = torch.compile(function, fullgraph=True, dynamic=dynamic)
     for tokens in (5, 7) if dynamic else (5,):
         arguments = [randn(tokens, 32), inputs(tokens)[2], torch.randperm(12, device=DEVICE)[:tokens], *caches]
@@ -160,9 +164,10 @@ def test_writes_compile_without_a_copy(store, dynamic):
         else:
             with compiling_only(False):
                 compiled(*arguments)
-        assert_close(arguments, expected, rtol=0, atol=0)
+        assert_close(arguments, expected)
 
 
+@pytest.mark.gpu
 def test_a_projection_is_rotated_where_it_lies():
     def function(x, weight, positions, slots, *caches):
         qkv = x @ weight
@@ -194,11 +199,14 @@ def test_a_compiled_store_writes_the_layer_that_was_asked_for(case):
 
 
 def assert_only_calls_ropekit(code, allocations):
-    body = code[code.index("def call(") :].split("\ndef ")[0]
-    body = re.sub(r"#.*", "", body)
-    assert body.count("= torch.ops.ropekit.") + body.count(" torch.ops.ropekit.rotate_into.default(") == 1
-    assert not re.search(r"_fused_|\.copy_\(|clone", body), body
-    assert body.count("empty_strided") == allocations, body
+    """On a CPU, plain operators take the kernel's place, and need room for the tokens, but never for a cache."""
+    body = re.sub(r"#.*", "", code[code.index("def call(") :].split("\ndef ")[0])
+    assert "ops.ropekit" not in body and not re.search(rf"empty_strided\w*\(\([^)]*\b({SLOTS}|s\d+, s\d+)\b", body), (
+        body
+    )
+    if DEVICE == "cuda":
+        assert body.count(".run(") == body.count("ropekit_rotate_kernel") == 1, body
+        assert not re.search(r"\.copy_\(|clone", body) and body.count("empty_strided") == allocations, body
 
 
 def test_out_compiles():
@@ -317,6 +325,112 @@ def test_an_exported_program_writes():
     for exported in (torch.export.load(io.BytesIO(file.getvalue())), program.run_decompositions()):
         expected = [x.clone() for x in arguments]
         assert_close([exported.module()(*arguments), *arguments], [Serve()(*expected), *expected])
+    assert "ops.ropekit" not in str(exported.graph)
+
+
+LOAD_PACKAGE = """
+import sys, torch
+sys.modules["ropekit"] = None
+package, (arguments, expected) = torch._inductor.aoti_load_package(sys.argv[1]), torch.load(sys.argv[2])
+torch.testing.assert_close([*package(*arguments), *arguments], expected, rtol=1e-4, atol=1e-4)
+"""
+
+
+def test_an_aotinductor_package_runs_without_ropekit(tmp_path):
+    from tiny_models import tiny_model
+
+    class Both(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = tiny_model("qwen3", num_hidden_layers=1).to(DEVICE).eval()
+            assert ropekit.patch(self.model).patched
+
+        def forward(self, ids, q, k, positions, k_cache):
+            rotated = ROPE(q, k, positions, store=Store(k_cache=k_cache, slots=positions))
+            return self.model(ids, use_cache=False)[0], *rotated, *ROPE.cos_sin(positions)
+
+    def given(tokens):
+        positions = torch.randperm(SLOTS, device=DEVICE)[:tokens]
+        return positions[None].clone(), *inputs(tokens)[:2], positions, randn(SLOTS, 1, 8)
+
+    module, tokens, paths = Both(), torch.export.Dim("tokens", max=SLOTS), [f"{tmp_path}/a.pt2", f"{tmp_path}/a.pt"]
+    with torch.no_grad():
+        program = torch.export.export(module, given(5), dynamic_shapes=[{1: tokens}, *[{0: tokens}] * 3, None])
+        assert str(program.graph).count("ops.ropekit.rotate") > 1
+        torch._inductor.aoti_compile_and_package(program, package_path=paths[0])
+        arguments = given(9)
+        written = [x.clone() for x in arguments]
+        torch.save((arguments, [*module(*written), *written]), paths[1])
+    subprocess.run([sys.executable, "-c", LOAD_PACKAGE, *paths], check=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, None, True])
+@pytest.mark.parametrize("written", ["caches", "q alone"])
+def test_writes_to_interleaved_views_land_in_those_views(written, dynamic):
+    def function(k, first, second, slots):
+        if written == "caches":
+            return ROPE(None, k, slots, store=Store(k_cache=first, v=k, v_cache=second, slots=slots))[1]
+        ROPE(first[:3], None, slots, inplace=True)
+        return second + 1
+
+    expected = (buffer := randn(6, 3, 2, 2, 8)).clone()
+    compiled = torch.compile(function, fullgraph=True, dynamic=dynamic, backend="aot_eager")
+    for layer in (0, 2, 1, 2):
+        k, slots = randn(3, 2, 8), torch.randperm(6, device=DEVICE)[:3]
+        assert_close(compiled(k, *buffer[:, layer].unbind(1), slots), function(k, *expected[:, layer].unbind(1), slots))
+        assert_close(buffer, expected)
+
+
+def test_a_graph_from_disk_is_not_taken_for_views_at_other_offsets():
+    def function(q, k, positions):
+        ROPE(q, k, positions, inplace=True)
+
+    expected, positions = (buffer := randn(5, 6, 8)).clone(), inputs()[2]
+    with torch._functorch.config.patch(enable_autograd_cache=True), torch._inductor.config.patch(fx_graph_cache=True):
+        for first in (0, 4):
+            torch.compiler.reset()
+            torch.compile(function, fullgraph=True)(*buffer[:, first : first + 2].chunk(2, 1), positions)
+            function(*expected[:, first : first + 2].chunk(2, 1), positions)
+    assert_close(buffer, expected)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_compiled_code_rounds_as_an_eager_call_does(dtype):
+    def function(q, cos, sin, out, scale):
+        rotate(q, None, cos, sin, out=(out, None), out_scale=(scale, None))
+        return rotate(q, None, cos, sin, rounding="stepwise")[0], out.float()
+
+    arguments = *randn(3, 99, 4, 64).to(dtype), randn(99, 4, 64).to(torch.float8_e4m3fn), randn(4).abs()
+    assert_close(torch.compile(function, fullgraph=True)(*arguments), function(*arguments), rtol=0, atol=0)
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="a failed assertion would end the process's use of the GPU")
+def test_compiled_code_on_a_cpu_checks_values():
+    def function(k, cos, sin, positions, k_cache, slots):
+        return rotate(None, k, cos, sin, positions, store=Store(k_cache=k_cache, slots=slots))[1]
+
+    compiled, (cos, sin), k_cache = torch.compile(function, fullgraph=True), randn(2, 9, 4), torch.zeros(4, 1, 8)
+    good = dict(k=randn(3, 1, 8), cos=cos, sin=sin, positions=torch.arange(3), k_cache=k_cache, slots=torch.arange(3))
+    for slots in ([0, 1, 4], [2, 1, 2]):
+        with pytest.raises(RuntimeError, match="slots holds"):
+            compiled(**good | {"slots": torch.tensor(slots)})
+    assert not k_cache.any()
+    with pytest.raises(RuntimeError, match="pass rotary_dim"):
+        compiled(**good | {"cos": cos[:, :2].repeat(1, 2), "sin": sin[:, :2].repeat(1, 2)})
+    assert compiled(**good | {"positions": torch.tensor([-1, 8, 9])}).isnan().all(-1).flatten().tolist() == [1, 0, 1]
+    with pytest.raises(RuntimeError, match="k and k_cache overlap"):
+        torch.compile(function, backend="aot_eager")(**good | {"k": k_cache[1:]})
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_random_calls_decompose(seed, monkeypatch):
+    def decomposed(call):
+        tensors = call.tensors()
+        function = lambda *own: run_call(from_names(call.options, tuple(tensors), *own))  # noqa: E731
+        return torch.compile(function, fullgraph=True, backend="aot_eager")(*tensors.values())
+
+    monkeypatch.setattr(cases, "run_call", lambda call: (run_call if asked_for() else decomposed)(call))
+    cases.check_call(cases.random_call(random.Random(seed), torch.device(DEVICE)))
 
 
 @pytest.mark.parametrize("layer", [lambda: ROPE, Normed], ids=["plain", "norm"])

@@ -106,6 +106,12 @@ _library.impl("frequencies", _frequencies, "CompositeExplicitAutograd")
 torch.library.register_fake("ropekit::frequencies", _fake_frequencies, lib=_library)
 
 
+def traced_constant(values: tuple[float, ...], dtype: torch.dtype, device: torch.device | str) -> Tensor:
+    if private.is_decomposing() and private.is_decomposing_export():  # An exported program can gain no constants.
+        return torch.cat([torch.full((1,), value, dtype=dtype, device=device) for value in values])
+    return torch.tensor(values, dtype=dtype, device=device)
+
+
 def frequencies_on(frequencies: str, device: torch.device) -> Tensor:
     """The float64 inv_freq of packed frequencies, in a way that every tracer can follow."""
     return torch.ops.ropekit.frequencies.default(frequencies, str(device))[:-1]

@@ -173,6 +173,11 @@ class Call(NamedTuple):
         side = "k" if self.q is None else "q"
         return ((self.k_cache if self.reads_cache() else getattr(self, side)).shape[-1] - self.start(side)) // 2
 
+    def compiled_sizes(self) -> list[int]:
+        """Those that a GPU kernel is compiled for."""
+        sizes = [size for side in self.sides() for size in (side.heads, side.dim)]
+        return sizes if self.options.axes is None else [*sizes, self.positions.shape[0]]
+
     def tables_have_heads(self) -> bool:
         """Whether cos and sin are laid out like q."""
         return self.cos is not None and self.positions is None and self.cos.dim() == getattr(self, self.lead()).dim()

@@ -10,11 +10,14 @@ import contextlib
 import operator
 import os
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.nn.modules import module as every_module
 
@@ -43,6 +46,7 @@ _is_batched = _find(torch, "_C._functorch.is_legacy_batchedtensor")
 _is_zero = _find(torch, "Tensor._is_zerotensor")
 _dispatch_mode = _find(torch, "_C._get_dispatch_mode")
 _FAKE = _find(torch, "_C._TorchDispatchModeKey.FAKE")
+_FUNCTIONAL = _find(torch, "_C._TorchDispatchModeKey.FUNCTIONAL")
 _dispatch_mode_at = _find(torch, "_C._get_dispatch_stack_at")
 assert_async = _find(torch, "_assert_async")
 _is_view = _find(torch, "Tensor._is_view")
@@ -211,5 +215,66 @@ def native_library() -> str:
 
 
 def inductor_lowering() -> Any:
-    """Inductor's module of lowerings, or None if Inductor is not in use."""
+    """Inductor's module of lowerings, or None if Inductor is not in use. Only `torch_ops` looks into it."""
     return sys.modules.get("torch._inductor.lowering")
+
+
+def is_decomposing() -> bool:
+    """Whether a compiler or an exporter is taking operators apart."""
+    return not torch.compiler.is_dynamo_compiling() and bool(_dispatch_mode(_FUNCTIONAL))
+
+
+def functional_base(tensor: Tensor) -> Tensor | None:
+    """What a tensor is a view of, while operators are taken apart."""
+    return getattr(tensor, "_inference_mode_base", None) if torch.is_inference_mode_enabled() else tensor._base
+
+
+def is_decomposing_export() -> bool:
+    """Whether the graph that is being traced is for an exported program, and not for AOTInductor."""
+    return torch.compiler.is_exporting() and not (inductor_lowering() and inductor_lowering().V.aot_compilation is True)
+
+
+def register_decomposition(name: str, function: Callable[..., Any], library: torch.library.Library) -> None:
+    """Under functionalization, `function(keep, *arguments)` stands for an operator. `keep` records it after all."""
+
+    def rule(mode: Any, op: Any, types: Any, arguments: Any, _: Any) -> Any:
+        def keep(*others: Any) -> Any:
+            with torch.utils._python_dispatch._pop_mode_temporarily(mode._mode_key):
+                return mode.__torch_dispatch__(op, types, others, {})
+
+        if not all(each is Tensor or issubclass(each, (FakeTensor, FunctionalTensor)) for each in types):
+            return NotImplemented
+        with mode:
+            return function(keep, *arguments)
+
+    torch.library.register_torch_dispatch(name, FunctionalTensorMode, rule, lib=library)
+
+
+def size_hint(shape_env: Any, size: Any) -> int:
+    """A symbolic size as it was when it was traced, with no guard. One that depends on values counts as large."""
+    known = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val
+    return int(size.xreplace({symbol: known.get(symbol, 8192) for symbol in size.free_symbols}))
+
+
+def dynamo_output() -> Any:
+    """The graph that torch.compile is building on this thread, or None."""
+    tracer = sys.modules.get("torch._dynamo.symbolic_convert")
+    return getattr(getattr(tracer and tracer.tls, "current_tx", None), "output", None)
+
+
+def add_to_cache_keys(name: str, value: str) -> None:
+    """Compiled graphs are kept on disk by what was traced, and by this."""
+    config = torch._inductor.config
+    config.unsafe_marked_cacheable_functions = config.unsafe_marked_cacheable_functions | {name: value}
+
+
+def merged_inputs(inputs: list[Tensor]) -> set[int]:
+    """Those of a graph's inputs on one storage that it will take as one tensor, and cut out of it again."""
+    with inputs[0].fake_mode.shape_env.suppress_guards():  # type: ignore[attr-defined]
+        return torch._C._dynamo.guards.compute_overlapping_tensors(inputs, symbolic=True)
+
+
+def guard_storage_offset(placeholder: torch.fx.Node) -> None:
+    source, guards = torch._dynamo.source, torch._dynamo.guards
+    offset = source.TensorPropertySource(placeholder.meta["grapharg"].source, source.TensorProperty.STORAGE_OFFSET)
+    guards.install_guard(offset.make_guard(guards.GuardBuilder.EQUALS_MATCH))

@@ -21,7 +21,6 @@ HALF_WIDE = (
 )
 
 
-@private.assume_constant_result
 def are_checked(on_cpu: bool) -> bool:
     return on_cpu or os.environ.get("ROPEKIT_CHECK", "0") not in ("", "0")
 
@@ -38,13 +37,15 @@ def check_values(call: Call) -> None:
             raise error(f"{name} holds {found[found.double().abs().argmax()].item()}{why}".format(*_sizes(call)))
 
 
-def assert_values(call: Call, on_cpu: bool) -> Call:
+def assert_values(call: Call) -> Call:
     """The same checks as steps of a graph. A failed one may come after the cache's write, which it therefore masks."""
     if is_half_wide(call):
         rows = slice(-ROWS_IN_A_GRAPH, None)
-        is_doubled, is_identity = _looks(*[table.reshape(-1, table.shape[-1])[rows] for table in (call.cos, call.sin)])
+        is_doubled, is_identity = _looks(
+            *[table.flatten(0, -2)[rows] for table in torch.atleast_2d(call.cos, call.sin)]
+        )
         private.assert_async(is_identity | ~is_doubled, HALF_WIDE)
-    for _, name, _, is_bad, _ in _conditions(call) if are_checked(on_cpu) else ():
+    for _, name, _, is_bad, _ in _conditions(call) if are_checked(call.device().type == "cpu") else ():
         if name != "positions" or are_checked(False):
             private.assert_async(~is_bad.any(), f"{name} holds a value that is out of range, repeated or not usable")
             call = call if call.slots is None else call._replace(slots=call.slots.masked_fill(is_bad.any(), -1))

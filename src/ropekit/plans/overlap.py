@@ -7,8 +7,10 @@ import itertools
 from collections.abc import Callable, Collection, Iterator
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
+from ..call import private
 from ..call.description import Call
 from ..call.operands import OPERANDS, PARTS
 
@@ -25,7 +27,7 @@ class Footprint(NamedTuple):
     def of(cls, tensor: Tensor) -> Footprint:
         """Axes of size 1 are left out, and axes that continue each other are merged."""
         axes: list[tuple[int, int]] = []
-        for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        for stride, size in sorted(zip(map(_traced, tensor.stride()), map(_traced, tensor.shape), strict=True)):
             if axes and stride * tensor.itemsize == axes[0][0] * axes[0][1]:
                 axes[0] = axes[0][0], axes[0][1] * size
             elif size != 1:
@@ -33,10 +35,14 @@ class Footprint(NamedTuple):
         return cls(tensor.itemsize, tuple(axes))
 
 
+def _traced(number: int | torch.SymInt) -> int:
+    return private.size_hint(number.node.shape_env, number.node.expr) if isinstance(number, torch.SymInt) else number
+
+
 def watched(call: Call) -> list[str]:
     """The operands that could clash, in a call whose outputs are spelled out. A side in place counts once."""
     in_place = [side.name for side in call.sides() if side.out is side.x]
-    return [name for name, tensor in call.tensors().items() if name not in in_place and tensor.numel()]
+    return [name for name, tensor in call.tensors().items() if name not in in_place and _traced(tensor.numel())]
 
 
 def label(call: Call, name: str) -> str:
@@ -85,7 +91,7 @@ def check_named(
             raise self_clash(label_of(name))
     for (a, x), (b, y) in itertools.combinations(tensors.items(), 2):
         if (a in written or b in written) and x.untyped_storage() is y.untyped_storage():
-            distance = y.storage_offset() * y.itemsize - x.storage_offset() * x.itemsize
+            distance = _traced(y.storage_offset() * y.itemsize - x.storage_offset() * x.itemsize)
             if (distance or not can_coincide(a, b)) and overlap(Footprint.of(x), Footprint.of(y), distance):
                 raise clash(label_of(a), label_of(b))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -19,6 +20,9 @@ from . import choice, overlap
 from .generated import Site, first_places, function, runner
 from .growth import Family, family_of, value_of
 from .overlap import Footprint
+
+_ELEMENTS = {torch.int32: ctypes.c_int32, torch.int64: ctypes.c_int64, torch.float32: ctypes.c_float}
+_ARRAYS: dict[torch.dtype, Any] = {dtype: element * 2**40 for dtype, element in _ELEMENTS.items()}
 
 
 class Region(NamedTuple):
@@ -90,7 +94,9 @@ def _screen(call: Call, places: dict[str, int]) -> Callable[[tuple[Any, ...]], b
         return None
 
     def listed(tensor: Tensor) -> list[Any]:
-        return (tensor if tensor.dim() == 1 else tensor.flatten()).tolist()
+        if tensor.dtype in _ARRAYS and tensor.is_contiguous():  # `tolist` goes through the dispatcher.
+            return _ARRAYS[tensor.dtype].from_address(tensor.data_ptr())[: tensor.numel()]
+        return tensor.flatten().tolist()
 
     def is_suspect(tensors: tuple[Any, ...]) -> bool:
         for place in scales:

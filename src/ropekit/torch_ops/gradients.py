@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -79,13 +80,13 @@ def _transposed(call: Call, given: Gradients, dtype: torch.dtype, run: Callable[
     return {side: result for side, result in zip("qk", results, strict=True) if side in given}
 
 
-def fused_norm_backward(call: Call) -> Gradients:
-    """The gradients of q, k and the norm's parameters, for plain tensors."""
+def fused_norm_backward(call: Call, run: Callable[[Call], Outputs] | None = None) -> Gradients:
+    """The gradients of q, k and the norm's parameters. Without `run`, the tensors are plain."""
     sides, device = call.sides(), call.device().type
     most = -(-SUM_ROWS.get(device, 1) // max(sum([side.heads for side in sides]), 1))
     if call.options.across_heads:
         most = ACROSS_HEADS_CHUNKS.get(device, 1)
-    chunks = min(-(-torch.Size(call.token_shape()).numel() // MIN_TOKENS_A_CHUNK), most)
+    chunks = torch.sym_min((math.prod(call.token_shape()) + MIN_TOKENS_A_CHUNK - 1) // MIN_TOKENS_A_CHUNK, most)
     dtype = arithmetic_dtype(sides[0].dtype, call.options.out_dtype)
     partial: dict[str, Any] = {}
     grads = {}
@@ -95,7 +96,7 @@ def fused_norm_backward(call: Call) -> Gradients:
                 new = side.x.new_empty((chunks, side.heads, side.dim), dtype=dtype)
                 partial[PARTS[side.name][sums]] = grads[PARTS[side.name][part]] = new
     summing = call._replace(options=call.options._replace(out_dtype=None), q_bias=None, k_bias=None, **partial)
-    grads["q"], grads["k"] = cache.run(*flattened(summing))
+    grads["q"], grads["k"] = run(summing) if run else cache.run(*flattened(summing))
     return _like_their_operands(call, grads)
 
 

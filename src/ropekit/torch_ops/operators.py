@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import operator
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -17,9 +17,8 @@ from torch import Tensor
 from ..call.description import Call, Options, Outputs
 from ..call.operands import OPERANDS, PARTS
 from ..call.validate import validate
-from ..plans import cache
-from . import gradients
-from .inductor import protect_written_views
+from ..plans import cache, choice, overlap
+from . import gradients, inductor
 
 _ROTATE = """rotate(
     Tensor? q, Tensor? k, Tensor? cos, Tensor? sin, Tensor? positions, Tensor? offsets, Tensor? inv_freq,
@@ -43,7 +42,9 @@ _ROTATE_INTO = """rotate_into(
     bool after_rotation=False, Tensor? q_out_scale=None, Tensor? k_out_scale=None, Tensor? v_out_scale=None,
     bool shift=False, Tensor? hidden=None, Tensor? q_matrix=None, Tensor? k_matrix=None, Tensor? v_matrix=None,
     Tensor? q_matrix_bias=None, Tensor? k_matrix_bias=None, Tensor? v_matrix_bias=None,
-    Tensor? v_weight=None, float? v_eps=None, float v_weight_offset=0.0
+    Tensor? v_weight=None, float? v_eps=None, float v_weight_offset=0.0,
+    Tensor? q_grad=None, Tensor? k_grad=None, Tensor(a60!)? q_sums=None, Tensor(a61!)? k_sums=None,
+    Tensor(a62!)? q_bias_sums=None, Tensor(a63!)? k_bias_sums=None
 ) -> ()"""
 
 # The gradients of q, k, q_weight and k_weight.
@@ -89,8 +90,9 @@ class Schema:
     def arguments_of(self, call: Call) -> list[Any]:
         return [getattr(call if name in OPERANDS else call.options, name) for name in self.names]
 
-    def call_of(self, *arguments: Any) -> Call:
-        settings, tensors = self._split(arguments)
+    def call_of(self, *arguments: Any, **named: Any) -> Call:
+        rest = zip(self.names[len(arguments) :], self._defaults[len(arguments) :], strict=True)
+        settings, tensors = self._split((*arguments, *[named.get(name, default) for name, default in rest]))
         return self._describe(*settings, *tensors)
 
     def run(self, arguments: tuple[Any, ...]) -> Outputs:
@@ -123,11 +125,15 @@ def rotate(call: Call) -> Outputs:
 
 def rotate_into(call: Call) -> None:
     """Run a call whose outputs are spelled out."""
+    torch.ops.ropekit.rotate_into.default(*arguments_into(call))
+
+
+def arguments_into(call: Call) -> list[Any]:
     # A tensor passed both to read and to write would be copied by the compiler.
     in_place: dict[str, Any] = {
         side: None for side, parts in PARTS.items() if getattr(call, side) is getattr(call, parts["out"])
     }
-    torch.ops.ropekit.rotate_into.default(*ROTATE_INTO.arguments_of(call._replace(**in_place)))
+    return ROTATE_INTO.arguments_of(call._replace(**in_place))
 
 
 def norm_backward(call: Call) -> gradients.Gradients:
@@ -138,21 +144,32 @@ def norm_backward(call: Call) -> gradients.Gradients:
     return {name: grad for name, grad in zip(_GRADIENTS, results, strict=False) if getattr(call, name) is not None}
 
 
-def _or_empty(like: Tensor, results: Any) -> tuple[Tensor, ...]:
+def or_empty(like: Tensor, results: Iterable[Tensor | None]) -> tuple[Tensor, ...]:
     """Operators cannot return None."""
     return tuple([like.new_empty(0) if result is None else result for result in results])
 
 
+def listed(call: Call, grads: gradients.Gradients, count: int) -> tuple[Tensor, ...]:
+    return or_empty(getattr(call, call.lead()), map(grads.get, _GRADIENTS[:count]))
+
+
 def _rotate(*arguments: Any) -> tuple[Tensor, ...]:
     q, k = ROTATE.run(arguments)
-    return _or_empty(k if q is None else q, (q, k))
+    return or_empty(k if q is None else q, (q, k))
+
+
+def _traced(call: Call) -> Call:
+    validate(call)
+    inductor.key_compiled_graphs()
+    if call.device().type == "cuda" or choice.asked_for() == "triton":
+        list(map(int, call.compiled_sizes()))  # A symbolic one then holds for this graph alone.
+    return call
 
 
 def _fake_rotate(*arguments: Any) -> tuple[Tensor, ...]:
-    call = ROTATE.call_of(*arguments)
-    validate(call)
+    call = _traced(ROTATE.call_of(*arguments))
     q, k = call.new_outputs(call.with_outputs())
-    return _or_empty(k if q is None else q, (q, k))
+    return or_empty(k if q is None else q, (q, k))
 
 
 def _rotate_into(*arguments: Any) -> None:
@@ -160,18 +177,20 @@ def _rotate_into(*arguments: Any) -> None:
 
 
 def _fake_rotate_into(*arguments: Any) -> None:
-    validate(ROTATE_INTO.call_of(*arguments))
-    protect_written_views()
+    call = _traced(ROTATE_INTO.call_of(*arguments))
+    overlap.check_storages(call)
+    inductor.register_lowering(ROTATE_INTO.call_of)
+    inductor.protect_written_views([x for name, x in call.tensors().items() if OPERANDS[name].written])
 
 
 def _gradients(call: Call, count: int) -> tuple[Tensor, ...]:
-    return _or_empty(getattr(call, call.lead()), map(gradients.fused_norm_backward(call).get, _GRADIENTS[:count]))
+    return listed(call, gradients.fused_norm_backward(call), count)
 
 
 def _fake_gradients(call: Call, count: int) -> tuple[Tensor, ...]:
     heads = [None if x is None else torch.empty_like(x) for x in (call.q, call.k)]
     parameters = [None if x is None else x.new_empty(x.shape) for x in map(call.tensors().get, _GRADIENTS[2:count])]
-    return _or_empty(getattr(call, call.lead()), heads + parameters)
+    return or_empty(getattr(call, call.lead()), heads + parameters)
 
 
 ROTATE = Schema(_ROTATE, _rotate, _fake_rotate)

@@ -21,7 +21,7 @@ from ..call.description import Call, Describe, Outputs, flattened, from_names
 from ..call.operands import OPERANDS, WRITTEN
 from ..call.validate import validate
 from ..plans import cache, overlap
-from . import gradients, modes, operators
+from . import decompositions, gradients, modes, operators  # noqa: F401 (The first registers itself.)
 
 
 def _without_plan(describe: Describe, settings: tuple[Any, ...], tensors: tuple[Any, ...]) -> Outputs:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...call import private
-from ...call.constants import constant, fixed_point_turns, frequencies_on, unpack_frequencies
+from ...call.constants import constant, fixed_point_turns, frequencies_on, traced_constant, unpack_frequencies
 from ...call.description import Call, arithmetic_dtype
 from .pairs import Pair, cast, join, moved
 
@@ -55,11 +55,7 @@ def _wrapped_angles(frequencies: str, positions: Tensor) -> Tensor:
 
 
 def _constant(values: tuple[float, ...], dtype: torch.dtype, like: Tensor) -> Tensor:
-    return (
-        constant(values, dtype, like.device)
-        if _is_plain(like)
-        else torch.tensor(values, dtype=dtype, device=like.device)
-    )
+    return (constant if _is_plain(like) else traced_constant)(values, dtype, like.device)
 
 
 def _is_plain(x: Tensor) -> bool:
@@ -93,18 +89,19 @@ def table_rows(call: Call) -> Tensor:
 
 def _look_up(call: Call) -> Pair:
     rows, tables = _positions(call) if call.options.axes is None else table_rows(call), [call.cos, call.sin]
-    can_raise = call.cos.device.type == "cpu"  # Elsewhere it would mean waiting for the device.
+    # Elsewhere it would mean waiting for the device, and Inductor's threads would end the process.
+    can_raise = call.cos.device.type == "cpu" and not private.is_decomposing()
     if not can_raise:
-        if len(call.cos) == 0:
+        if call.cos.shape[0] == 0:
             tables = [table.new_zeros(1, table.shape[-1]) for table in tables]
-        rows = rows.clamp(0, len(tables[0]) - 1)
+        rows = rows.clamp(0, tables[0].shape[0] - 1)
     if call.options.axes is None:
         cos, sin = [torch.embedding(table, rows) for table in tables]
     else:
         cos, sin = [table.gather(0, rows.reshape(-1, rows.shape[-1])).reshape(rows.shape) for table in tables]
     if can_raise:
         return cos, sin
-    outside = (_positions(call) < 0) | (_positions(call) >= len(call.cos))
+    outside = (_positions(call) < 0) | (_positions(call) >= call.cos.shape[0])
     return cos.masked_fill((outside if call.options.axes is None else outside.any(0))[..., None], torch.nan), sin
 
 

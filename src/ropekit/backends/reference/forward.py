@@ -9,7 +9,7 @@ from torch import Tensor
 from ...call import private
 from ...call.description import Call, Options, Outputs, Side, arithmetic_dtype
 from .angles import angles_of, table_pairing
-from .pairs import Pair, cast, join, moved, split, swapped
+from .pairs import Pair, cast, join, moved, split, stored, swapped
 
 
 def forward(call: Call) -> Outputs:
@@ -81,6 +81,8 @@ def heads_last(call: Call, x: Tensor) -> Tensor:
 def multipliers_of(call: Call, dtype: torch.dtype) -> Pair:
     """For each value of the result: the factor on its own input, and the factor on its partner's."""
     options, (cos, sin) = call.options, angles_of(call, dtype)
+    if call.cos is None:
+        cos, sin = stored(cos, sin)
     destination = options.pairings()[1]
     if options.inverse != options.transpose:
         sin = -sin
@@ -102,10 +104,10 @@ def span(call: Call, side: Side, x: Tensor) -> Tensor:
 def rotated(call: Call, side: Side, x: Tensor, multipliers: Pair, dtype: torch.dtype) -> Tensor:
     source, destination = call.options.pairings()
     own = cast(span(call, side, x), multipliers[0].dtype)
-    first, second = split(own, source)
     if source != destination:
-        own = join(first, second, destination)
-    y = cast(own * multipliers[0] + join(second, first, destination) * multipliers[1], dtype)
+        own = join(*split(own, source), destination)
+    terms = own * multipliers[0], swapped(own, destination) * multipliers[1]
+    y = cast(torch.add(*(stored(*terms) if own.itemsize == 2 else terms)), dtype)
     if y.shape[-1] == side.dim:
         return y
     start = call.start(side.name)

@@ -5,6 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ...call import private
+
 Pair = tuple[Tensor, Tensor]
 
 
@@ -29,7 +31,15 @@ def join(first: Tensor, second: Tensor, pairing: str) -> Tensor:
 
 def swapped(x: Tensor, pairing: str) -> Tensor:
     """A new tensor in which each pair's members have changed places."""
+    if private.is_decomposing():  # Inductor needs no buffer for this form.
+        shape, axis = ((2, -1), -2) if pairing == "half" else ((-1, 2), -1)
+        return x.unflatten(-1, shape).flip(axis).flatten(-2)
     return x.roll(x.shape[-1] // 2, -1) if pairing == "half" else join(*split(x, pairing)[::-1], pairing)
+
+
+def stored(a: Tensor, b: Tensor) -> Pair:
+    """The two as they are. Unless they reach memory, Inductor skips their rounding, and computes them for each use."""
+    return torch.stack([a, b]).unbind() if private.is_decomposing() else (a, b)  # type: ignore[return-value]
 
 
 def cast(x: Tensor, dtype: torch.dtype) -> Tensor:

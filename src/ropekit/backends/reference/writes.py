@@ -2,15 +2,19 @@
 
 from __future__ import annotations
 
+import math
+import operator
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...call import private
 from ...call.description import Call, Side, arithmetic_dtype
 from ...call.operands import FP8, PARTS
 from .backward import norm_backward
 from .forward import forward, forward_into, heads_last, span, v_result
-from .pairs import cast
+from .pairs import cast, stored
 from .shift import shifted
 
 
@@ -83,7 +87,7 @@ def _quantised(x: Tensor, dtype: torch.dtype, scale: Tensor | None) -> Tensor:
         return cast(x, dtype)
     if scale is not None:
         exact = arithmetic_dtype(x.dtype)
-        x = x.to(exact) / scale.to(exact).reshape(-1, 1)
+        x = stored(x, torch.zeros_like(x))[0].to(exact) / scale.to(exact).reshape(-1, 1)
     limit = torch.finfo(dtype).max
     return x.float().clamp(-limit, limit).to(dtype)
 
@@ -96,14 +100,30 @@ def _places(cache: Tensor, slots: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
 
 
 def _is_stored(cache: Tensor, slots: Tensor) -> Tensor:
-    return (slots >= 0) & (slots.long() < cache.shape[:-2].numel())
+    return (slots >= 0) & (slots.long() < math.prod(cache.shape[:-2]))
 
 
 def _store(x: Tensor, cache: Tensor, slots: Tensor) -> None:
     # A mask would wait for the device, so skipped tokens repeat a stored one, or rewrite slot 0 as it is.
     x, slots = x.reshape(-1, *x.shape[-2:]), slots.reshape(-1)
-    stored = _is_stored(cache, slots)
-    tokens = torch.where(stored, torch.arange(slots.shape[0], device=slots.device), stored.int().argmax())
-    cache, places = _places(cache, slots[tokens])
+    is_stored = _is_stored(cache, slots)
+    tokens = torch.where(is_stored, torch.arange(slots.shape[0], device=slots.device), is_stored.int().argmax())
+    indexed, places = _places(cache, slots[tokens])
     x = x.view(torch.uint8) if x.dtype in FP8 else x
-    cache[places] = torch.where(stored.any(), x[tokens], cache[(0,) * len(places)])
+    x = torch.where(is_stored.any(), x[tokens], indexed[(0,) * len(places)])
+    if private.is_decomposing():
+        _put_in_base(cache, places, x.view(cache.dtype))
+    else:
+        indexed[places] = x
+
+
+def _put_in_base(cache: Tensor, places: tuple[Tensor, ...], x: Tensor) -> None:
+    """`cache[places] = x`. For a write through a view, Inductor would copy the whole buffer."""
+    base = private.functional_base(cache)
+    if base is None or base.dtype != cache.dtype or not base.is_contiguous():
+        cache[places] = x
+        return
+    heads, values = (torch.arange(size, device=x.device) for size in x.shape[1:])
+    index = [*[place[:, None, None] for place in places], heads[:, None], values]
+    offset = sum(map(operator.mul, index, cache.stride())) + cache.storage_offset() - base.storage_offset()
+    base[tuple([offset // max(stride, 1) % size for size, stride in zip(base.shape, base.stride(), strict=True)])] = x

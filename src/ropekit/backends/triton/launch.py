@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import operator
+import os
 import threading
 import warnings
 from collections.abc import Callable, Sequence
@@ -45,7 +46,8 @@ class Launcher:
             raise PastLimit(f"the GPU kernel takes at most {MAX_POSITION_AXES} position axes")
         self.layout = layout
         self.constants = {name: constant(*typed, layout.device) for name, typed in host_constants(layout).items()}
-        self._dependent_from = tiles.fewest_dependent_tokens(layout)
+        switch = os.environ.get("ROPEKIT_PDL")
+        self._pdl, self._dependent_from = switch != "0", 0 if switch == "1" else tiles.fewest_dependent_tokens(layout)
         misalignments = [f"n[{1 + view}] % {VECTOR_BYTES}" for view in range(len(layout.views))]
         self._key = eval(f"lambda n: (n[0] < {2**31}, {', '.join(misalignments)})", {})  # A loop takes thrice as long.
         self._kernels: dict[tuple[int, ...], list[tuple[float, TileKernel]]] = {}
@@ -60,6 +62,13 @@ class Launcher:
         if blocks > kernel.most_blocks:
             raise ValueError(f"{tokens} tokens need {blocks} blocks, more than one launch can have; split the call")
         return kernel.start(blocks, stream, kernel.arrange(numbers), tokens >= self._dependent_from)
+
+    def program(self, misaligned: dict[str, int], tile: tiles.Tile, target: Any, small_index: bool) -> Program:
+        program = build(self.layout, misaligned, tile, target, small_index, self._pdl)
+        stages_ahead = target is not None and tile.stages > 1 and not tile.matmul
+        if stages_ahead and compile_program(program, target, self.layout.device).metadata.shared > MAX_STAGED_BYTES:
+            return build(self.layout, misaligned, tile._replace(stages=1), target, small_index, self._pdl)
+        return program
 
     def _compile(self, key: tuple[int, ...]) -> list[tuple[float, TileKernel]]:
         """Every size's tile at once, so that no later token count stalls a server or a graph capture."""
@@ -80,10 +89,7 @@ class TileKernel:
     def __init__(self, launcher: Launcher, misaligned: dict[str, int], tile: tiles.Tile, small_index: bool) -> None:
         layout, device = launcher.layout, launcher.layout.device
         target = None if device.type == "cpu" else target_of(device)
-        program = build(layout, misaligned, tile, target, small_index)
-        stages_ahead = target is not None and tile.stages > 1 and not tile.matmul
-        if stages_ahead and compile_program(program, target, device).metadata.shared > MAX_STAGED_BYTES:
-            program = build(layout, misaligned, tile._replace(stages=1), target, small_index)
+        program = launcher.program(misaligned, tile, target, small_index)
         self.group, self.blocks = program.spec.group, program.spec.blocks
         is_hip = target is not None and target.backend == "hip"
         self.most_blocks = MAX_HIP_THREADS // (64 * program.warps) if is_hip else MAX_BLOCKS

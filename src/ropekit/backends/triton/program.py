@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -101,11 +100,16 @@ def _turn_words(frequencies: str) -> tuple[int, ...]:
 
 
 def build(
-    layout: Layout, misaligned: Mapping[str, int], tile: Tile, target: GPUTarget | None, small_index: bool = True
+    layout: Layout,
+    misaligned: Mapping[str, int],
+    tile: Tile,
+    target: GPUTarget | None,
+    small_index: bool = True,
+    pdl: bool = True,
 ) -> Program:
     """`misaligned` holds each address modulo 16 where that is not 0. No target stands for the interpreter."""
     views, constants = layout.views, host_constants(layout)
-    spec, names = _spec(layout, misaligned, tile, target, small_index)
+    spec, names = _spec(layout, misaligned, tile, target, small_index, pdl)
 
     def strided(name: str) -> Strided | None:
         return _strided(name, views[name], misaligned.get(name, 0)) if name in views else None
@@ -271,7 +275,7 @@ def _matmul_spec(layout: Layout, tile: Matmul) -> MatmulSpec:
 
 
 def _spec(
-    layout: Layout, misaligned: Mapping[str, int], tile: Tile, target: GPUTarget | None, small_index: bool
+    layout: Layout, misaligned: Mapping[str, int], tile: Tile, target: GPUTarget | None, small_index: bool, pdl: bool
 ) -> tuple[Spec, list[str]]:
     """The spec, and the names of the sides that the kernel is given."""
     views, options, pairs = layout.views, layout.options, layout.pairs
@@ -326,7 +330,7 @@ def _spec(
         factor=unpack_frequencies(options.frequencies)[1] if options.frequencies else 1.0,
         position_divisor=options.position_divisor,
         nvidia=capability > 0,
-        pdl=capability >= 90 and os.environ.get("ROPEKIT_PDL") != "0",
+        pdl=capability >= 90 and pdl,
         native_fp8=capability >= 89,
         pairs_floats=capability >= 100,
         interpreted=target is None,

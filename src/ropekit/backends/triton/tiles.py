@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import os
 from typing import NamedTuple
 
 from triton import next_power_of_2
@@ -95,8 +94,6 @@ def fewest_dependent_tokens(layout: Layout) -> float:
 
     cuBLAS never lets it start early, and after a matmul the permission alone costs a small call 0.3 µs.
     """
-    if os.environ.get("ROPEKIT_PDL") == "1":
-        return 0
     return math.inf if "hidden" in layout.views else 8 * _tokens_a_mb(layout)
 
 
