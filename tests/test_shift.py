@@ -186,7 +186,9 @@ def test_bad_input_is_named_and_nothing_is_written(changes, error, message):
     assert arguments["k_cache"] is None or (arguments["k_cache"] == 1).all()
 
 
-@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*")
+@pytest.mark.filterwarnings(
+    "ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.*", "ignore::ropekit.SlowPathWarning"
+)
 def test_tracers_and_the_default_dtype_change_no_bit():
     def move(keys):
         YARN.shift(keys, 3)

@@ -4,21 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
+from dataclasses import astuple
 
 import torch
 
 from ...call.operands import FP8
+from ..formats import FORMATS
 from .ir import Value
 
 _BFLOAT16_NAN = 0xFFFF  # what PyTorch's vectorised cast makes of every NaN
 _HIGH_HALF = 0xFFFF0000
-# Bits of the mantissa, the exponent's bias, and whether NaN has the place of a negative zero.
-_FP8_FORMATS = {
-    torch.float8_e4m3fn: (3, 7, False),
-    torch.float8_e5m2: (2, 15, False),
-    torch.float8_e4m3fnuz: (3, 8, True),
-    torch.float8_e5m2fnuz: (2, 16, True),
-}
 
 
 def storage_kind(dtype: torch.dtype) -> str:
@@ -102,8 +97,8 @@ def _round_high_half(x: Value) -> Value:
 
 
 def _saturate_to_fp8(x: Value, dtype: torch.dtype) -> Value:
-    mantissa, bias, unsigned_zero = _FP8_FORMATS[dtype]
-    size, dropped = x.call("fabs").at_most(torch.finfo(dtype).max), 23 - mantissa
+    mantissa, bias, largest, unsigned_zero = astuple(FORMATS[dtype])
+    size, dropped = x.call("fabs").at_most(largest), 23 - mantissa
 
     bits = size.bits() - ((127 - bias) << 23)
     code = (bits + ((bits >> dropped) & 1) + ((1 << (dropped - 1)) - 1)) >> dropped
@@ -117,14 +112,14 @@ def _saturate_to_fp8(x: Value, dtype: torch.dtype) -> Value:
 
 
 def _from_fp8(byte: Value, dtype: torch.dtype) -> Value:
-    mantissa, bias, unsigned_zero = _FP8_FORMATS[dtype]
+    mantissa, bias, largest, unsigned_zero = astuple(FORMATS[dtype])
     code = byte & 0x7F
     size = ((code + ((127 - bias) << mantissa)) << (23 - mantissa)).view("float")
     size = size.replace(code.test("<", 1 << mantissa), code.to("float") * 2.0 ** (1 - bias - mantissa))
     if unsigned_zero:
         size = size.replace(byte.test("==", 0x80), math.nan)
     else:
-        size = size.replace(size.test(">", torch.finfo(dtype).max), math.nan)
+        size = size.replace(size.test(">", largest), math.nan)
     if dtype == torch.float8_e5m2:
         size = size.replace(code.test("==", 0x7C), math.inf)
     return (size.bits() | ((byte & 0x80) << 24)).view("float")

@@ -47,7 +47,7 @@ class Heads:
             yield head
 
     def prefetch(self, head: Value) -> None:
-        """Ask for a head whose turn comes soon, since the processor's own prefetcher stops at every page's end."""
+        """Ask for a head that comes soon, since the processor's own prefetcher stops at every page's end."""
         args = self.args
         for part in filter(self.__contains__, ("x", "grad") if self.in_place else ("x", "grad", "out")):
             operand = args.operands[self._names[part]]

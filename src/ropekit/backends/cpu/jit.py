@@ -12,7 +12,6 @@ import tempfile
 import threading
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import llvmlite.binding as llvm
 import numba
@@ -72,14 +71,14 @@ def assembly(source: str) -> str:
         return _machine().emit_assembly(_parse(source))
 
 
-def _parse(source: str) -> Any:
+def _parse(source: str) -> llvm.ModuleRef:
     module = llvm.parse_assembly(source)
     module.triple, module.data_layout = target()[0], str(_machine().target_data)
     module.verify()
     return module
 
 
-def _new_machine() -> Any:
+def _new_machine() -> llvm.TargetMachine:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     triple, name, features = target()
@@ -90,7 +89,7 @@ _machine = functools.cache(_new_machine)
 
 
 @functools.cache
-def _engine() -> Any:
+def _engine() -> llvm.ExecutionEngine:
     return llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine())
 
 

@@ -69,7 +69,7 @@ class Mapped(NamedTuple):
 
     kind: str  # to which those are widened
     function: Callable[..., Value]
-    sources: tuple[Any, ...]
+    sources: tuple[Source, ...]
 
     @classmethod
     def of(cls, kind: str, function: Callable[..., Value], *sources: Source) -> Mapped:

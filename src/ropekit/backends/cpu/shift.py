@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from ..dither import COLUMN_STEP, FIRST_MIX, KEPT_BITS, SECOND_MIX
+from ..formats import COLUMN_STEP, FIRST_MIX, FORMATS, SECOND_MIX
 from .heads import Heads
 from .ir import Value
 from .rotation import Rotation
@@ -23,7 +23,7 @@ def shift(token: Token) -> None:
         heads, rotation, start = Heads(token, "k"), Rotation(token, False), args.variant.starts[1]
         for head in heads.each():
             key = heads.input(head)
-            new = args.scratch("new", heads.width) if key.dtype in KEPT_BITS else key
+            new = args.scratch("new", heads.width) if key.dtype in FORMATS else key
             rotation.of_head(heads, head, key, new, rest_is_there=True)
             if new is not key:
                 _dither(new.after(start), key.after(start), 2 * args.variant.pairs)
@@ -33,7 +33,7 @@ def _dither(new: Row, key: Row, width: int) -> None:
     def add_squares(total: Value, x: Value) -> Value:
         return (total.bits() + (x.bits() >> 13) * (x.bits() >> 13)).view("float")
 
-    f, kept, tiny = key.f, KEPT_BITS[key.dtype], torch.finfo(key.dtype).tiny
+    f, kept, tiny = key.f, FORMATS[key.dtype].mantissa, torch.finfo(key.dtype).tiny
     seed = total_of(lane_sums(f, torch.float32, key, width, False, add_squares).bits())
     for start, lanes in f.blocks(width, LANES):
         column = Value(f, "i32", lanes, f"<{', '.join(f'i32 {lane}' for lane in range(lanes))}>")

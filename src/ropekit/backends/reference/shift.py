@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from ...call.description import Call, arithmetic_dtype
-from ..dither import COLUMN_STEP, FIRST_MIX, KEPT_BITS, SECOND_MIX
+from ..formats import COLUMN_STEP, FIRST_MIX, FORMATS, SECOND_MIX
 from .forward import forward, heads_last, span
 
 _WORD = 2**32 - 1
@@ -22,9 +22,9 @@ def shifted(call: Call) -> Tensor:
     side = call.side("k")
     wide = call.k.to(arithmetic_dtype(side.dtype))
     old, new = (span(call, side, heads_last(call, x)) for x in (wide, forward(call._replace(k=wide))[1]))
-    if side.dtype not in KEPT_BITS:
+    if side.dtype not in FORMATS:  # Wider dtypes resolve the slowest pair's step.
         return new
-    kept, tiny, noise = KEPT_BITS[side.dtype], torch.finfo(side.dtype).tiny, _noise(old)
+    kept, tiny, noise = FORMATS[side.dtype].mantissa, torch.finfo(side.dtype).tiny, _noise(old)
     noise = noise - (noise * (2**16 - noise) >> (17 + kept))  # Unbiased rounding would make the squares grow.
     anchor = ((new.abs() < tiny).float() * tiny).copysign(new)  # With it added, a subnormal is cut like the rest.
     bits = (_view(new + anchor, torch.int32) + (noise << 7 >> kept)) & -(1 << (23 - kept))

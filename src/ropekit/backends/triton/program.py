@@ -13,21 +13,16 @@ from triton.backends.compiler import GPUTarget
 from ...call.constants import fixed_point_turns, unpack_frequencies
 from ...call.description import Options
 from ...call.layout import Growing, Layout, View, unit_of
-from ...call.operands import OPERANDS, PARTS, Kind
-from ..dither import KEPT_BITS
+from ...call.operands import FP8, OPERANDS, PARTS, Kind
+from ..formats import FORMATS
 from .backward import norm_backward_kernel
 from .kernels import rotate_kernel
 from .projection import project_kernel
-from .spec import Angles, Fp8, MatmulSpec, SideArguments, SideSpec, Spec, Strided, Tokens
+from .spec import Angles, MatmulSpec, SideArguments, SideSpec, Spec, Strided, Tokens
 from .tiles import Matmul, Tile, heads_a_pass, moves_rest, widths_read
 
 VECTOR_BYTES = 16
-FP8_FORMATS = {
-    torch.float8_e4m3fn: Fp8(3, 7, 448.0, fnuz=False),
-    torch.float8_e5m2: Fp8(2, 15, 57344.0, fnuz=False),
-    torch.float8_e4m3fnuz: Fp8(3, 8, 240.0, fnuz=True),
-    torch.float8_e5m2fnuz: Fp8(2, 16, 57344.0, fnuz=True),
-}
+FP8_FORMATS = {dtype: FORMATS[dtype] for dtype in FP8}
 TYPE_NAMES = {
     torch.float16: "fp16",
     torch.bfloat16: "bf16",
@@ -47,7 +42,7 @@ class Parameter:
 
 
 class Program(NamedTuple):
-    kernel: Any
+    kernel: triton.JITFunction
     arguments: tuple[Any, ...]  # nested tuples of Parameters and compile-time values; the spec is the last
     warps: int
     chunks: int | Growing  # 0 if there is a group of blocks for each group of tokens
@@ -80,10 +75,10 @@ def map_leaves(function: Callable[[Any], Any], tree: Any) -> Any:
     return tree._make(branches) if hasattr(tree, "_make") else tuple(branches)
 
 
-def host_constants(layout: Layout) -> dict[str, tuple[tuple[Any, ...], torch.dtype]]:
+def host_constants(layout: Layout) -> dict[str, tuple[tuple[float, ...], torch.dtype]]:
     """The values that the kernel needs uploaded, by the name of their address."""
     options = layout.options
-    constants: dict[str, tuple[tuple[Any, ...], torch.dtype]] = {}
+    constants: dict[str, tuple[tuple[float, ...], torch.dtype]] = {}
     if options.axes is not None:
         constants["axes"] = (options.axes, torch.int32)
     if options.frequencies is not None:
@@ -114,8 +109,7 @@ def build(
     def strided(name: str) -> Strided | None:
         return _strided(name, views[name], misaligned.get(name, 0)) if name in views else None
 
-    def address(name: str) -> Parameter | None:
-        return Parameter(name, f"*{TYPE_NAMES[constants[name][1]]}", VECTOR_BYTES) if name in constants else None
+    uploaded = {name: Parameter(name, f"*{TYPE_NAMES[dtype]}", VECTOR_BYTES) for name, (_, dtype) in constants.items()}
 
     def side(name: str) -> SideArguments:
         parts = {part: strided(PARTS[name].get(part, "")) for part in SideArguments._fields}
@@ -127,9 +121,9 @@ def build(
         rows=Parameter(views["cos"].shape[0]) if "cos" in views and "positions" in views else None,
         positions=strided("positions"),
         offsets=strided("offsets"),
-        inv_freq=Strided(address("frequencies"), (), (1,)) if "frequencies" in constants else strided("inv_freq"),
-        turns=address("turns"),
-        axes=address("axes"),
+        inv_freq=Strided(uploaded["frequencies"], (), (1,)) if "frequencies" in constants else strided("inv_freq"),
+        turns=uploaded.get("turns"),
+        axes=uploaded.get("axes"),
     )
     chunks = next((view.shape[0] for name, view in views.items() if OPERANDS[name].kind is Kind.SUMS), 0)
     page_size = max([views[name].shape[1] for name in ("k_cache", "v_cache") if _is_paged(views.get(name))], default=1)
@@ -182,7 +176,7 @@ def _strided(name: str, view: View, address: int) -> Strided:
     vectors = kind not in (Kind.POSITIONS, Kind.INDEX, Kind.SCALE)
     alignment = _alignment(view, address) if vectors else view.dtype.itemsize
     divisibility = max(alignment // view.dtype.itemsize, 1)
-    strides: list[Any] = [Parameter(stride, divisibility=divisibility) for stride in view.strides]
+    strides: list[Parameter | int] = [Parameter(stride, divisibility=divisibility) for stride in view.strides]
     if vectors and view.strides[-1] == 1:
         strides[-1] = 1
     if kind is not Kind.TABLE and len(strides) > 1 and view.strides[-2] in (0, view.shape[-1]):
@@ -314,8 +308,7 @@ def _spec(
         reads_adjacent=source == "interleaved",
         writes_adjacent=destination == "interleaved",
         shift=options.shift,
-        kept_bits=KEPT_BITS.get(layout.sides[lead].dtype, 0) * options.shift,
-        tiny=torch.finfo(layout.sides[lead].dtype).tiny,
+        dither=FORMATS.get(layout.sides[lead].dtype) if options.shift else None,
         reads_cache=layout.reads_cache(),
         table_per_element="cos" in views and views["cos"].shape[1] != pairs,
         table_adjacent=(options.out_pairing or options.pairing) == "interleaved",

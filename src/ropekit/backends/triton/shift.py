@@ -3,11 +3,11 @@
 import triton
 import triton.language as tl
 
-from .. import dither
+from .. import formats
 from .access import columns
 from .casts import widen
 
-COLUMN_STEP, FIRST_MIX, SECOND_MIX = map(tl.constexpr, (dither.COLUMN_STEP, dither.FIRST_MIX, dither.SECOND_MIX))
+COLUMN_STEP, FIRST_MIX, SECOND_MIX = map(tl.constexpr, (formats.COLUMN_STEP, formats.FIRST_MIX, formats.SECOND_MIX))
 
 
 @triton.jit
@@ -22,9 +22,11 @@ def dithered(new: tl.tuple, old: tl.tuple, S: tl.constexpr) -> tl.tuple:
 
 @triton.jit
 def _cut(x: tl.tensor, mixed: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    FORMAT: tl.constexpr = S.dither
+    TINY: tl.constexpr = 1.0 / (1 << (FORMAT.bias - 1))
     mixed = (mixed ^ mixed >> 16) * FIRST_MIX
     noise = ((mixed ^ mixed >> 15) * SECOND_MIX >> 16).to(tl.int32)
-    noise -= noise * (2**16 - noise) >> (17 + S.kept_bits)
-    anchor = tl.where(tl.abs(x) < S.tiny, tl.where(x < 0, -S.tiny, S.tiny), 0.0)
-    bits = ((x + anchor).to(tl.int32, bitcast=True) + (noise << 7 >> S.kept_bits)) & -(1 << (23 - S.kept_bits))
+    noise -= noise * (2**16 - noise) >> (17 + FORMAT.mantissa)
+    anchor = tl.where(tl.abs(x) < TINY, tl.where(x < 0, -TINY, TINY), 0.0)
+    bits = ((x + anchor).to(tl.int32, bitcast=True) + (noise << 7 >> FORMAT.mantissa)) & -(1 << (23 - FORMAT.mantissa))
     return tl.where(x == x, bits.to(tl.float32, bitcast=True) - anchor, x)

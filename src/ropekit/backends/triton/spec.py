@@ -5,13 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-
-@dataclass(frozen=True)
-class Fp8:
-    mantissa: int  # bits
-    bias: int
-    largest: float
-    fnuz: bool  # whether the byte of negative zero is the only NaN, as on AMD's MI300
+from ..formats import Format
 
 
 @dataclass(frozen=True)
@@ -34,8 +28,8 @@ class SideSpec:
     has_weight: bool
     has_bias: bool
     in_place: bool
-    out_fp8: Fp8 | None
-    cache_fp8: Fp8 | None
+    out_fp8: Format | None
+    cache_fp8: Format | None
     paged: bool  # whether the cache's slots are unevenly spaced
     fence: bool  # whether one thread may write what another has yet to read
 
@@ -80,8 +74,7 @@ class Spec:
     writes_adjacent: bool
     shift: bool
     reads_cache: bool
-    kept_bits: int  # of a shift's results, where they are dithered; else 0
-    tiny: float  # the least normal number of k's dtype
+    dither: Format | None  # of a shift's results, unless they round to nearest
     table_per_element: bool
     table_adjacent: bool
     cos_phase: int | None  # for a table that is every other value of aligned rows, as a complex one is: which
@@ -102,47 +95,52 @@ class Spec:
     interpreted: bool
 
 
+# No type checker can follow these: the host and a kernel see different types, and the spec says which are None.
+Number = Any  # or address: a `Parameter` on the host, a Triton value in a kernel, or an int that is compiled in
+Operand = Any  # a `Strided`
+
+
 class Strided(NamedTuple):
     """A `View` at run time."""
 
-    pointer: Any
-    token_strides: Any
-    strides: Any
+    pointer: Number
+    token_strides: tuple[Number, ...]
+    strides: tuple[Number, ...]
 
 
 class SideArguments(NamedTuple):
     """A `Side`'s parts; None where there is none, and for `out` in place."""
 
-    x: Any
-    out: Any
-    weight: Any
-    bias: Any
-    cache: Any
-    out_scale: Any
-    scale: Any
-    grad: Any
-    sums: Any
-    bias_sums: Any
-    matrix: Any
-    matrix_bias: Any
+    x: Operand
+    out: Operand
+    weight: Operand
+    bias: Operand
+    cache: Operand
+    out_scale: Operand
+    scale: Operand
+    grad: Operand
+    sums: Operand
+    bias_sums: Operand
+    matrix: Operand
+    matrix_bias: Operand
 
 
 class Angles(NamedTuple):
-    cos: Any
-    sin: Any
-    rows: Any  # of cos and sin
-    positions: Any
-    offsets: Any
-    inv_freq: Any  # radians a position
-    turns: Any  # turns a position in 64-bit fixed point: each pair's low word, then each pair's high word
-    axes: Any
+    cos: Operand
+    sin: Operand
+    rows: Number  # of cos and sin
+    positions: Operand
+    offsets: Operand
+    inv_freq: Operand  # radians a position
+    turns: Number  # full circles a position, in 64-bit fixed point: all low words, then all high words
+    axes: Number
 
 
 class Tokens(NamedTuple):
-    total: Any
-    inner_sizes: Any  # of every token axis but the first
-    slots: Any
-    capacity: Any  # of the caches
-    page_size: Any
-    chunks: Any  # of the weights' gradients; without those, enough for one group of tokens each
-    hidden: Any
+    total: Number
+    inner_sizes: tuple[Number, ...]  # of every token axis but the first
+    slots: Operand
+    capacity: Number  # of the caches
+    page_size: Number
+    chunks: Number  # of the weights' gradients; without those, enough for one group of tokens each
+    hidden: Operand

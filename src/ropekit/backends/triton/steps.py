@@ -41,7 +41,7 @@ def finish(
             parts = normalise(parts, mean, scale, parameters[nth], H, S)
         if H.pairs > 0 and not H.after_rotation:
             parts = rotate(parts, angle[nth], S.transpose, DTYPE, S)
-        if S.kept_bits > 0:
+        if S.dither is not None:
             parts = dithered(parts, inputs[nth], S)
         write_out(side, parts, parameters[nth], index, own, lives[nth], DTYPE, H, S)
         if side.cache is not None:
