@@ -43,7 +43,7 @@ def forward_into(call: Call) -> None:
             torch.add(own * own_factor if own is x else own.mul_(own_factor), partner, out=out)
 
 
-def v_result(call: Call) -> Tensor | None:
+def v_result(call: Call) -> Tensor:
     """v, after its norm if it has one."""
     options = call.options
     if options.v_eps is None:
