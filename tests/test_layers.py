@@ -16,7 +16,7 @@ MODULES = {
 }
 # Each part imports only from those before it.
 ORDER = "call backends plans torch_ops options scaling scale_inv_freq axes config rotation rope"
-ORDER += " compat patching integrations cli"
+ORDER += " compat proof patching integrations cli"
 
 
 def imports_of(name):

@@ -3,7 +3,8 @@
 from . import axes, scaling
 from .backends import SlowPathWarning
 from .options import QKNorm, Store, VNorm
-from .patching.modules import PatchReport, patch, unpatch
+from .patching.modules import patch, unpatch
+from .patching.report import PatchReport
 from .plans.choice import use_backend
 from .rope import Rope
 from .rotation import rotate

@@ -6,31 +6,22 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from torch.compiler import is_dynamo_compiling
-
-from ropekit.patching import work
+from ropekit.patching import launches, projections
 
 
 @contextlib.contextmanager
 def kernel_calls():
     """Lists each call that a patched model completes in ropekit: "plain" or "norm", with "projected " in front."""
-    calls, run, project = [], work.run, work.project
+    calls, run = [], launches.run
 
-    def note(prefix, settings):
-        if not is_dynamo_compiling():  # A list that grows would recompile.
-            calls.append(prefix + ("norm" if settings.norm else "plain"))
-
-    def counted_run(describe, settings, tensors):
-        results = run(describe, settings, tensors)
-        note("", settings)
+    def counted(describe, settings, tensors):
+        results, rotation = run(describe, settings, tensors), getattr(settings[0], "rotation", settings[0])
+        calls.append(
+            "projected " * (rotation is not settings[0]) + ("norm" if rotation.options.has_norm() else "plain")
+        )
         return results
 
-    def counted_project(*arguments):
-        results = project(*arguments)
-        note("projected ", arguments[5])
-        return results
-
-    with mock.patch.multiple(work, run=counted_run, project=counted_project):
+    with mock.patch.object(launches, "run", counted), mock.patch.object(projections, "run", counted):
         yield calls
 
 

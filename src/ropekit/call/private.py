@@ -66,6 +66,17 @@ current_cuda_stream = _find(torch, "_C._cuda_getCurrentRawStream") if _has_cuda 
 getenv = _find(os, "environ._data.get")  # takes `env_key(name)`
 env_key = _find(os, "environ.encodekey")
 
+MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
+REPLICATE = "_replicate_for_data_parallel"
+# The last two stand in for the first two while PyTorch traces.
+PLAIN_TENSORS = (
+    Tensor,
+    torch.nn.Parameter,
+    _find(torch, "_subclasses.FakeTensor"),
+    _find(torch, "_subclasses.functional_tensor.FunctionalTensor"),
+)
+modes_off = _find(torch, "utils._python_dispatch._disable_current_modes")
+
 LEVEL = "_current_level"  # `FORWARD_AD[LEVEL]` is -1 outside forward-mode AD.
 _HAS_LEVEL = isinstance(_find(forward_ad, LEVEL), int)
 FORWARD_AD = vars(forward_ad) if _HAS_LEVEL else {LEVEL: -1}
@@ -158,12 +169,11 @@ def autocast_off(device: torch.device) -> contextlib.AbstractContextManager[Any]
     return torch.autocast(device.type, enabled=False) if has_autocast else contextlib.nullcontext()
 
 
-def is_intercepted(module: torch.nn.Module) -> bool:
-    """Whether calling the module runs anything but its class's forward. torch.compile can trace this."""
+def has_hooks(module: torch.nn.Module) -> bool:
+    """torch.compile can trace this."""
     own = module.__dict__
     return bool(
-        "forward" in own
-        or own["_forward_hooks"]
+        own["_forward_hooks"]
         or own["_forward_pre_hooks"]
         or own["_backward_hooks"]
         or own["_backward_pre_hooks"]
@@ -174,14 +184,9 @@ def is_intercepted(module: torch.nn.Module) -> bool:
     )
 
 
-def needs_module_call(module: torch.nn.Module) -> bool:
-    """Whether `nn.Module.__call__` has more to do than to call forward. torch.fx and torch.export replace it."""
-    return is_intercepted(module) or _Module.__call__ is not _MODULE_CALL or "_compiled_call_impl" in module.__dict__
-
-
-def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
-    """By name, with None for one that is left out. `module.weight` takes ten times as long."""
-    return module._parameters
+def is_intercepted(module: torch.nn.Module) -> bool:
+    """Whether calling the module runs anything but its class's forward."""
+    return "forward" in module.__dict__ or has_hooks(module)
 
 
 def shallow_copy(module: torch.nn.Module) -> Any:

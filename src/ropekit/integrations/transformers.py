@@ -1,5 +1,6 @@
-"""The names that pickles and programs of the first release import."""
+"""The names that stored files import."""
 
-from ..patching.modules import PatchReport, _revive, patch, unpatch
+from ..patching.modules import _revive
+from ..patching.report import PatchReport
 
-__all__ = ["PatchReport", "_revive", "patch", "unpatch"]
+__all__ = ["PatchReport", "_revive"]

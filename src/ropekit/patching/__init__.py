@@ -1,4 +1,4 @@
-"""`patch`: finding a rotation in a model's code, proving what it computes, and replacing it.
+"""`patch`: putting what `proof` has proved in place of a model's own steps.
 
-docs/patch.md follows the mechanism from end to end, and says which file does what.
+docs/patch.md follows the mechanism from end to end, and docs/architecture.md says which file does what.
 """

@@ -1,13 +1,15 @@
-"""`patch` and `unpatch`: give one model's attention modules a subclass whose forward rotates with ropekit."""
+"""`patch` and `unpatch`: give a model's attention modules a forward of their own. No class changes."""
 
 from __future__ import annotations
 
 import functools
 import inspect
 import warnings
-from collections.abc import Mapping
-from types import MethodType
-from typing import Any, NamedTuple
+import weakref
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from types import FunctionType, MethodType
+from typing import Any
 
 import torch
 from torch import nn
@@ -15,36 +17,43 @@ from torch.compiler import is_compiling, is_dynamo_compiling
 
 from ..backends import warn_slow
 from ..backends.reference.angles import exporting_onnx
+from ..call import private
 from ..call.validate import shown
-from . import source
-from .fusion import Wishes
-from .probing import Unrecognised, attempt
-from .report import PatchReport
-from .rewrite import Rewriter
-from .targets import is_foreign_to_models
+from ..proof.trace import is_followed, name_of
+from .regions import Findings, Patched, patched
+from .report import PatchReport, warn_unfused
+from .segment import PatchOptions, prepare_compiler
 
-__all__ = ["PatchReport", "patch", "unpatch"]
-
-_MARK = "_ropekit_patch"  # on the subclasses made here
+MAX_PROOFS = 16  # for one module. Past that its state changes too often, and only those that it has are tried.
+_MARK = "_ropekit_patch"
 _PICKLE_VERSION = 2
 _BY_HAND = "You can still call ropekit.Rope or ropekit.rotate in the model's own code"
+_COPYING = ("__reduce_ex__", private.REPLICATE)  # A plain copy's forward would stay bound to the original.
+_proofs: weakref.WeakSet[_Proof] = weakref.WeakSet()  # Modules keep them alive.
 
 
-class _Patch(NamedTuple):
-    stock: Any  # the class's forward
-    copy: Any  # None while a delegate that does not rotate is in place
-    wishes: Wishes
-    delegates: frozenset[str]
+@dataclass(frozen=True, eq=False)
+class _Proof:
+    forward: Any  # the class's
+    code: Any
+    options: PatchOptions
+    patched: Patched
+
+    def holds(self, module: nn.Module) -> bool:
+        return type(module).forward is self.forward and bool(self.patched.holds(module))
+
+    def __deepcopy__(self, memo: Any) -> _Proof:
+        return self
 
 
 def patch(model: Any, *, fuse_norm: bool = True, fuse_projection: bool = False) -> PatchReport:
     """Make one model rotate q and k with ropekit, using the model's own tables.
 
-    Other models, the weights and the state dict do not change. Patching again replaces the earlier patch.
+    Other models, classes, the weights and the state dict do not change. Patching again replaces the earlier patch.
     Warns if nothing was patched.
 
     Args:
-        model: A model or any part of one, on any device; or a pipeline, whose `components` are patched.
+        model: A model or any part of one, on any device; or a pipeline of diffusers or transformers.
         fuse_norm: Also fuse an RMSNorm or LayerNorm of q and k, where only views and casts lie between it and the
             rotation. The two then round once and not after each step, so the last bits change.
         fuse_projection: Also hand the q, k and v `nn.Linear`s to ropekit, which runs them in the rotation's launch
@@ -53,10 +62,22 @@ def patch(model: Any, *, fuse_norm: bool = True, fuse_projection: bool = False) 
     for name, flag in (("fuse_norm", fuse_norm), ("fuse_projection", fuse_projection)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, got {shown(flag)}")
+    options, report = PatchOptions(fuse_norm, fuse_projection), PatchReport()
+    modules, absorbed, alive = _modules_of(model), set[str](), set[_Proof]()
+    alive.update(_proofs)
     unpatch(model)
-    report, known_norms = PatchReport(), dict[Any, Any]()
-    for name, module in _modules_of(model).items():
-        _patch_module(name, module, Wishes(fuse_norm, fuse_projection), report, known_norms)
+    for name, module in modules.items():
+        if name in absorbed or (proof := _proof_for(module, options)) is None:
+            continue
+        alive.add(proof)
+        findings = proof.patched.findings
+        if proof.patched.copy is not None and _install(module, proof):
+            absorbed |= {f"{name}.{name_of(origin)}".lstrip(".") for origin in findings.absorbed}
+            _add(report, name, findings, options)
+        elif proof.patched.copy is not None:
+            report.skipped[name] = "forward was replaced on this instance; patch before whatever replaces it"
+        elif findings.why_not_patched:
+            report.skipped[name] = findings.why_not_patched
     if not report.patched:
         reasons = "; ".join([*dict.fromkeys(report.skipped.values())][:3]) or "it found no rotation in its code"
         warnings.warn(f"ropekit.patch changed nothing in {type(model).__name__}: {reasons}. {_BY_HAND}", stacklevel=2)
@@ -65,16 +86,14 @@ def patch(model: Any, *, fuse_norm: bool = True, fuse_projection: bool = False) 
 
 def unpatch(model: Any) -> None:
     """Undo `patch`. A model or pipeline that is not patched stays as it is."""
-    patched = {name: module for name, module in _modules_of(model).items() if hasattr(type(module), _MARK)}
-    for name, module in patched.items():
-        if _MARK not in vars(type(module)):
-            raise RuntimeError(f"{name or 'model'} became a {type(module).__name__} after the patch; undo that first")
-    for module in patched.values():
-        _become(module, type(module).__bases__[0])
+    for module in _modules_of(model).values():
+        _uninstall(module, vars(module))
 
 
 def _modules_of(model: Any) -> dict[str, nn.Module]:
     parts = {"": model} if isinstance(model, nn.Module) else getattr(model, "components", None)
+    if parts is None and isinstance(getattr(model, "model", None), nn.Module):
+        parts = {"model": model.model}
     if not isinstance(parts, Mapping):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}, which is no pipeline either")
     seen: set[nn.Module] = set()
@@ -82,71 +101,108 @@ def _modules_of(model: Any) -> dict[str, nn.Module]:
     return {name: module for prefix, root in roots for name, module in root.named_modules(seen, prefix)}
 
 
-def _patch_module(name: str, module: nn.Module, wishes: Wishes, report: PatchReport, known_norms: Any) -> None:
-    cls: Any = type(module)
-    stock = getattr(cls, "forward", None)  # TorchScript has no Python to copy.
-    inner = source.unwrapped(stock)
-    if inner is None or is_foreign_to_models(inner) or not inner.__code__.co_argcount:
-        return
-    rewriter = Rewriter(wishes, known_norms)
-    try:
-        copy = rewriter.copy(stock, {inner.__code__.co_varnames[0]: module})
-        if copy is None:
-            return
-        if not _reaches_class_forward(module):
-            raise Unrecognised("forward was replaced on this instance; patch before whatever replaces it")
-    except Unrecognised as obstacle:
-        report.skipped[name] = str(obstacle)
-        return
-    _become(module, _subclass(cls, _Patch(stock, copy, wishes, frozenset(rewriter.delegates))))
+def _add(report: PatchReport, name: str, findings: Findings, options: PatchOptions) -> None:
     report.patched.append(name)
-    report.fused += [name] * rewriter.fused
-    report.projected += [name] * rewriter.projected
-    if reason := rewriter.reason():
+    report.fused += [name] * findings.fused
+    report.projected += [name] * findings.projected
+    reasons = [findings.why_not_fused] * (options.fuse_norm and not findings.fused)
+    if options.fuse_projection and not findings.projected:
+        reasons.append(f"not projected: {findings.why_not_projected or _NOT_PROJECTED}")
+    if reason := "; ".join(filter(None, reasons)):
         report.unfused[name] = reason
 
 
-@functools.cache
-def _subclass(cls: Any, found: _Patch) -> type:
-    def set_attribute(self: nn.Module, name: str, value: Any) -> None:
-        cls.__setattr__(self, name, value)
-        if name in found.delegates and _MARK in vars(type(self)):
-            failure = f"{cls.__name__} no longer rotates with ropekit after a new {name}"
-            if not _patch_anew(self, cls, found.wishes, failure):  # The next one may rotate again.
-                _become(self, _subclass(cls, found._replace(copy=None)))
-
-    def reduce(self: nn.Module, protocol: int) -> Any:
-        if _MARK not in vars(type(self)):  # A class put on top of the patch, such as FSDP's, would be lost.
-            return object.__reduce_ex__(self, protocol)
-        # The oldest format that can hold it, so that as many releases as possible can open the file.
-        wishes = found.wishes
-        arguments = (2, cls, tuple(wishes)) if wishes.fuse_projection else (1, cls, wishes.fuse_norm)
-        return _revive, arguments, self.__getstate__()
-
-    members = {"forward": _entry(cls, found.stock), "__reduce_ex__": reduce, _MARK: found}
-    members |= {"__setattr__": set_attribute} if found.delegates else {}
-    # accelerate and FSDP pick modules by the name of their class.
-    return type(cls.__name__, (cls,), members | {"__module__": cls.__module__, "__doc__": cls.__doc__})
+_NOT_PROJECTED = "q, k and v do not come from `nn.Linear`s of one input, with only views and a fused norm between"
 
 
-@functools.cache
-def _entry(cls: Any, stock: Any) -> Any:
-    """The subclass's forward. A hook may hold on to it, so it asks the module's class what to run."""
+def _proof_for(module: nn.Module, options: PatchOptions, may_search: bool = True) -> _Proof | None:
+    """An equal layer's, or a new one."""
+    forward = inspect.getattr_static(type(module), "forward", None)  # TorchScript has no Python to read.
+    inner = inspect.unwrap(forward) if isinstance(forward, FunctionType) else None
+    if not isinstance(inner, FunctionType) or not inner.__code__.co_argcount or not is_followed(inner):
+        return None
+    if inner.__module__.startswith("torch."):
+        return None
+    found = next((each for each in [*_proofs] if each.options == options and each.holds(module)), None)
+    if found is None and may_search:
+        result = patched(forward, {inner.__code__.co_varnames[0]: module}, options)
+        _proofs.add(found := _Proof(forward, inner.__code__, options, result))
+    return found
+
+
+def _install(module: nn.Module, proof: _Proof) -> bool:
+    """False if a call would never get to it."""
+    own = vars(module)
+    slot = "_old_forward" if "_hf_hook" in own else "forward"  # accelerate's hook calls the former
+    running = own.get(slot)
+    if running is None or getattr(running, "__func__", None) is proof.forward:
+        own[slot] = MethodType(_entry(proof.forward), module)
+    elif not _is_entry(inspect.unwrap(running, stop=inspect.ismethod)):  # A hook from after an earlier patch.
+        return False
+    own[_MARK] = (proof,)
+    own.update(zip(_COPYING, [MethodType(each, module) for each in (_reduce, _replicate)], strict=True))
+    prepare_compiler()
+    return True
+
+
+def _uninstall(module: nn.Module, own: dict[str, Any]) -> None:
+    for name in (_MARK, *_COPYING):
+        own.pop(name, None)
+    if _is_entry(own.get("forward")):
+        del own["forward"]
+    if _is_entry(own.get("_old_forward")):
+        own["_old_forward"] = MethodType(type(module).forward, module)
+
+
+def _is_entry(method: Any) -> bool:
+    return isinstance(method, MethodType) and _MARK in vars(method.__func__)
+
+
+@functools.lru_cache(maxsize=256)
+def _entry(stock: Any) -> Callable[..., Any]:
+    """A hook may hold on to it, so it asks the module what to run."""
 
     @functools.wraps(stock)
     def forward(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        found = getattr(type(self), _MARK, None)
-        if found is None or found.copy is None:
-            pass
-        elif cls.forward is not found.stock:
-            if not is_dynamo_compiling():
-                warn_slow(f"{cls.__name__}.forward was replaced after ropekit.patch; patch again")
-        elif is_dynamo_compiling() or not (is_compiling() or torch.jit.is_tracing()) or not _needs_own_code():
-            return found.copy(self, *args, **kwargs)
-        return cls.forward(self, *args, **kwargs)
+        return _runnable(self)(self, *args, **kwargs)
 
     vars(forward)[_MARK] = True
     return forward
+
+
+def _runnable(module: nn.Module) -> Callable[..., Any]:
+    own, proofs = type(module).forward, module.__dict__.get(_MARK)
+    if proofs is None:
+        return own
+    proof = proofs[0]
+    if is_dynamo_compiling():  # Each region checks for itself what it rests on.
+        is_same = own is proof.forward and getattr(own, "__wrapped__", own).__code__ is proof.code
+        return proof.patched.copy if is_same and proof.patched.copy is not None else own
+    if (is_compiling() or torch.jit.is_tracing()) and _needs_own_code():
+        return own
+    if not proof.holds(module):
+        if (new := _proof_for(module, proof.options, len(proofs) < MAX_PROOFS)) is None:
+            warn_unfused(
+                f"a patched {type(module).__name__} has changed too often, or has a forward in other than Python"
+            )
+            return own
+        _warn_of_loss(type(module).__name__, proof.patched, new.patched)
+        vars(module)[_MARK], proof = (new, *[each for each in proofs if each is not new]), new
+    return proof.patched.copy or own
+
+
+def _warn_of_loss(name: str, old: Patched, new: Patched) -> None:
+    found = new.findings
+    if old.copy and not new.copy:
+        warn_slow(
+            f"{name} has changed since ropekit.patch, and {found.why_not_patched or 'no rotation is found in it'}"
+        )
+    elif old.findings.fused and not found.fused:
+        warn_unfused(f"{name} still rotates with ropekit, but {found.why_not_fused or 'its norm has changed'}")
+    elif old.findings.projected and not found.projected:
+        warn_unfused(
+            f"{name} still rotates with ropekit, but projects apart: {found.why_not_projected or _NOT_PROJECTED}"
+        )
 
 
 def _needs_own_code() -> bool:
@@ -156,34 +212,17 @@ def _needs_own_code() -> bool:
     return torch.jit.is_tracing() or exporting_onnx()
 
 
-def _patch_anew(module: nn.Module, cls: Any, wishes: Wishes, failure: str) -> bool:
-    _become(module, cls)
-    _patch_module("", module, wishes, report := PatchReport(), {})
-    if not report.patched:
-        warnings.warn(f"{failure}: {report.skipped.get('', 'it no longer calls a rotation function')}", stacklevel=3)
-    return bool(report.patched)
+def _replicate(module: nn.Module) -> nn.Module:
+    replica = getattr(type(module), private.REPLICATE)(module)
+    _uninstall(replica, vars(replica))
+    _install(replica, vars(module)[_MARK][0])
+    return replica
 
 
-def _is_bound(module: nn.Module, method: Any, patched_only: bool = False) -> bool:
-    """Whether it is the class's forward, patched or not."""
-    if not isinstance(method, MethodType) or method.__self__ is not module:
-        return False
-    return _MARK in vars(method.__func__) or (not patched_only and method.__func__ is type(module).forward)
-
-
-def _reaches_class_forward(module: nn.Module) -> bool:
-    """Whether a call will get to the subclass's forward. A hook that came after an earlier patch still leads there."""
-    running = vars(module).get("_old_forward" if hasattr(module, "_hf_hook") else "forward")
-    if running is None or _is_bound(module, running):
-        return True
-    return _is_bound(module, attempt(inspect.unwrap, running, stop=inspect.ismethod), patched_only=True)
-
-
-def _become(module: nn.Module, cls: Any) -> None:
-    """Change the class, and the bound copies of forward that accelerate leaves on an instance."""
-    bound = [name for name in ("forward", "_old_forward") if _is_bound(module, vars(module).get(name))]
-    object.__setattr__(module, "__class__", cls)
-    vars(module).update({name: MethodType(cls.forward, module) for name in bound})
+def _reduce(module: nn.Module, protocol: int) -> Any:
+    state = dict(module.__getstate__())
+    _uninstall(module, state)
+    return _revive, (_PICKLE_VERSION, type(module), tuple(vars(module)[_MARK][0].options)), state
 
 
 def _revive(version: int, cls: type, options: Any) -> nn.Module:
@@ -193,19 +232,18 @@ def _revive(version: int, cls: type, options: Any) -> nn.Module:
     """
     if version > _PICKLE_VERSION:
         raise RuntimeError(f"this model was pickled by a later ropekit (patch format {version}); upgrade ropekit")
-    return object.__new__(_awaiting_state(cls, Wishes(options, False) if version == 1 else Wishes(*options)))
+    module: nn.Module = object.__new__(cls)
+
+    def set_state(state: dict[str, Any]) -> None:
+        del vars(module)["__setstate__"]
+        module.__setstate__(state)
+        proof = _proof_for(module, PatchOptions(options, False) if version == 1 else PatchOptions(*options))
+        if proof is None or proof.patched.copy is None or not _install(module, proof):
+            reason = (proof and proof.patched.findings.why_not_patched) or "no rotation is found in it"
+            warnings.warn(f"a patched {cls.__name__} was restored without ropekit: {reason}", stacklevel=2)
+
+    vars(module)["__setstate__"] = set_state  # It is patched once it has its submodules.
+    return module
 
 
 _revive.__module__ = "ropekit.integrations.transformers"  # where every release has it
-
-
-@functools.cache
-def _awaiting_state(cls: type, wishes: Wishes) -> Any:
-    """A class whose instances turn into `cls`, and are patched anew, once they have their submodules."""
-
-    def set_state(self: nn.Module, state: dict[str, Any]) -> None:
-        self.__class__ = cls
-        self.__setstate__(state)
-        _patch_anew(self, cls, wishes, f"a patched {cls.__name__} was restored without ropekit")
-
-    return type(cls.__name__, (cls,), {"__setstate__": set_state, "__module__": cls.__module__})

@@ -3,10 +3,15 @@
 from __future__ import annotations
 
 import collections
+import functools
 import re
+import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
+
+from ..backends import SlowPathWarning
+from ..call.private import assume_constant_result
 
 MAX_SHOWN = 3  # patterns of names in a line, and reasons in a field
 
@@ -16,7 +21,7 @@ class PatchReport:
     """What `patch` did, by the names of `model.named_modules()`. For a pipeline they start with the component's.
 
     Attributes:
-        patched: Whenever one of these modules rotates, ropekit does it. One that never rotates may be listed.
+        patched: The modules that rotate with ropekit. One whose calls never reach its rotation may be listed.
         skipped: The modules that rotate but stay as they were, each with the reason.
         fused: The patched modules whose q/k norm runs inside the rotation, whenever they call both.
         unfused: The patched modules in which a q/k norm or the projections run apart though their fusion was asked
@@ -45,6 +50,16 @@ class PatchReport:
             if rest := sum(len(names) for names in list(by_reason.values())[MAX_SHOWN:]):
                 lines.append(f"{title}: {rest} more, for other reasons")
         return "\n  ".join(["PatchReport", *lines])
+
+
+@assume_constant_result  # so that compiled code warns as it is traced
+def warn_unfused(reason: str) -> None:
+    _warn_once(reason)
+
+
+@functools.cache
+def _warn_once(reason: str) -> None:
+    warnings.warn(f"some steps run as the model wrote them, which is slower: {reason}", SlowPathWarning, stacklevel=3)
 
 
 def _counted(names: Iterable[str]) -> str:

@@ -1,219 +1,173 @@
-"""Make a copy of a function that calls stand-ins. This is the only place where code is changed.
+"""Making a copy of a function in which regions run fused. This is the only place where code is changed.
 
-                                              held = []
-    q = self.q_norm(q).transpose(1, 2)        q = normalise(held, self.q_norm, q).transpose(1, 2)
-    k = self.k_norm(k).transpose(1, 2)   ->   k = normalise(held, self.k_norm, k).transpose(1, 2)
-    q, k = apply_rope(q, k, cos, sin)         q, k = rotate(held, apply_rope, q, k, cos, sin)
-                                              finish_all(held)
-    return attend(q, k)                       return attend(tensor_of(held, q), tensor_of(held, k))
+    q = self.q_norm(q)                 if (outputs := region(self, q, k, cos, sin)) is not None:
+    k = self.k_norm(k)           ->        q, k = outputs
+    q, k = rope(q, k, cos, sin)        else:
+                                           ... the three statements ...
 
-A helper that holds a rotation is copied in the same way, and called through a stand-in too.
+A helper that holds a region is copied in the same way, and called in place of the original.
 """
 
 from __future__ import annotations
 
 import ast
-import functools
+import re
+import weakref
+from collections.abc import Callable, Sequence
 from copy import deepcopy
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from types import CellType, CodeType, FunctionType, MethodType
+from typing import Any
 
-from . import rotations, scope, source, stand_ins
-from .deferred import tensor_of, tensors_of
-from .fusion import Fusion, Wishes, choose
-from .probing import Unrecognised
-from .stand_ins import StandIn
-from .targets import Target, Targets, is_function
-from .work import finish_all
+from ..proof import Refused, source
+from ..proof.guards import Guards, checking
+from ..proof.paths import Traced
+from .libraries import wrapped_for_hub_kernel
+from .report import warn_unfused
+from .segment import PatchOptions, Segment
 
-MAX_DEPTH = 4
-HELD = "_ropekit_held"
-_INEXACT = "{} can be matched only to a rounding, like any complex product, so it is taken only with its norm: {}"
+_OUTPUTS, _VALUE = "_ropekit_outputs", "_ropekit_value"
+_copies: weakref.WeakValueDictionary[Any, FunctionType] = weakref.WeakValueDictionary()
 
 
-@dataclass
-class Rewriter:
-    """Copies the functions of one module, and collects what the report says of it."""
+class Editor:
+    def __init__(self, tree: source.Definition) -> None:
+        if isinstance(tree, ast.Lambda):
+            body = ast.copy_location(ast.Return(tree.body), tree)
+            tree = ast.copy_location(ast.FunctionDef("_", tree.args, [body], []), tree)  # type: ignore[call-overload]
+        self.tree: Any = _ValuesApart().generic_visit(deepcopy(tree))
+        self.edits: list[Callable[[], None]] = []  # They wait until the search has read all.
+        self.constants: dict[str, Any] = {}
+        self.inputs: set[str] = set()
+        self.replaced: dict[ast.stmt, ast.stmt] = {}
 
-    wishes: Wishes
-    known_norms: dict[Any, Any]
-    fused: bool = False
-    projected: bool = False
-    why_not_fused: str = ""
-    why_not_projected: str = ""
-    delegates: set[str] = field(default_factory=set)
-    _callers: list[Any] = field(default_factory=list)
+    def _name(self, value: Any) -> str:
+        self.constants[name := f"_ropekit_{len(self.constants)}"] = value
+        return name
 
-    def reason(self) -> str:
-        """Why some of what was wished for runs apart from the rotation."""
-        norm = self.why_not_fused * (self.wishes.fuse_norm and not self.fused)
-        projection = f"not projected: {self.why_not_projected}" * (self.wishes.fuse_projection and not self.projected)
-        return "; ".join(filter(None, (norm, projection)))
+    def guard(
+        self,
+        block: list[ast.stmt],
+        statements: list[ast.stmt],
+        outputs: Sequence[str],
+        paths: Sequence[Traced],
+        guards: Guards,
+        options: PatchOptions,
+    ) -> None:
+        """Run the paths in place of the statements, for as long as the guards hold."""
+        names, prelude = guards.names, paths[0].tracer.recorder.prelude
+        sources = [*dict.fromkeys(node.target for each in paths for node in each.path.nodes if node.op == "input")]
+        segment = Segment([each.path for each in paths], sources, options).shared()
+        lines = checking(guards.checks, f"{names.of(_changed)}()")
+        for place, step in enumerate(prelude):
+            lines.append(f"p{place} = {names.call(step, {node: node.target for node in step.operands})}")
+        lines.append(f"return {names.of(segment)}.run({', '.join(sources)})")
+        inputs = sorted({*re.findall(r"(?<![\w.'])a_(\w+)", "\n".join(lines))})
+        region = self._name(names.function([f"a_{name}" for name in inputs], lines))
+        self.inputs.update(inputs)
+        text = f"""
+if ({_OUTPUTS} := {region}({", ".join(inputs)})) is not None:
+    ({"".join(f"{name}, " for name in outputs)}), {_OUTPUTS} = {_OUTPUTS}, None
+"""
+        branch: Any = ast.parse(text).body[0]
+        for node in ast.walk(branch):
+            ast.copy_location(node, statements[-1])
 
-    def copy(self, function: Any, known: dict[str, Any]) -> Any:
-        """None if it does not rotate. `known` holds the arguments that are the same on every call."""
-        inner = source.unwrapped(function)
-        if inner is None or inner in self._callers or len(self._callers) > MAX_DEPTH:
+        def edit() -> None:
+            start, end = (block.index(self.replaced.get(statements[i], statements[i])) for i in (0, -1))
+            branch.orelse, block[start : end + 1] = block[start : end + 1], [branch]
+            self.replaced |= dict.fromkeys(statements, branch)
+
+        self.edits.append(edit)
+
+    def split(self, block: list[ast.stmt], statement: ast.If, taken: bool, place: int) -> list[ast.stmt]:
+        """Two `if`s for one, so that a region can take in the start of a branch."""
+        name = f"_ropekit_test_{statement.lineno}_{place}"
+        test = ast.NamedExpr(ast.Name(name, ast.Store()), ast.UnaryOp(ast.Not(), statement.test))
+        branch, other = (statement.body, statement.orelse) if taken else (statement.orelse, statement.body)
+        halves = [[ast.Pass()], branch[:place]], [other or [ast.Pass()], branch[place:]]
+        tests = test, ast.Name(name, ast.Load())
+        parts: Any = [ast.If(each, *half[:: 1 if taken else -1]) for each, half in zip(tests, halves, strict=True)]
+        block[block.index(statement) : block.index(statement) + 1] = parts
+        source.local_names(self.tree)[name] = [test]
+        return [ast.fix_missing_locations(ast.copy_location(part, statement)) for part in parts]
+
+    def redirect(self, call: ast.Call, function: FunctionType, copy: Callable[..., Any]) -> None:
+        name = self._name(_redirection(function, copy))
+
+        def edit() -> None:
+            call.func, call.args = ast.copy_location(ast.Name(name, ast.Load()), call), [call.func, *call.args]
+
+        self.edits.append(edit)
+
+    def function(self, original: Any) -> FunctionType | None:
+        """None if nothing was changed."""
+        if not self.edits:
             return None
-        parsed = scope.read(inner)
-        if parsed is None or not {"locals", "eval", "exec"}.isdisjoint(parsed.reads):
-            is_lambda = inner.__name__ == "<lambda>" and self._callers
-            return None if is_lambda else self._copy_without_source(function, inner)
-        self._callers.append(inner)
-        try:
-            targets = Targets(scope.Scope(parsed, known), self.copy)
-        finally:
-            self._callers.pop()
-        self.delegates |= targets.delegates
-        if not targets.live:
-            return None
-
-        fusion = choose(targets, self.wishes, self.known_norms)
-        for target in targets.live:
-            if target.kind != "helper" and not target.value.is_exact() and not fusion.norms:
-                why = (fusion.why_not_norms or "it has none") if self.wishes.fuse_norm else "fuse_norm is off"
-                raise Unrecognised(_INEXACT.format(target.name, why))
-        self.fused |= bool(fusion.norms)
-        self.projected |= bool(fusion.projections)
-        self.why_not_fused = fusion.why_not_norms or self.why_not_fused
-        self.why_not_projected = fusion.why_not_projections
-        return _copy(function, parsed, _changes(parsed, targets, fusion))
-
-    def _copy_without_source(self, function: Any, inner: Any) -> Any:
-        """A global rotation can still be replaced, by its name."""
-        values = {name: inner.__globals__.get(name) for name in source.global_names(inner.__code__)}
-        found = [
-            rotations.of_function(inner, name, value)
-            for name, value in values.items()
-            if is_function(value) and rotations.looks_like_one(name, value)
-        ]
-        missing = source.NO_SOURCE.format(inner.__name__)
-        names_one = any(map(scope.ROTATION_NAME.search, source.names_in(inner.__code__)))
-        if not all(each.is_exact() for each in found) or (names_one and not found):
-            raise Unrecognised(missing)
-        if not found:
-            return None
-        self.why_not_fused = missing * any("norm" in name for name in inner.__code__.co_names)
-        self.why_not_projected = missing
-        return _renaming_copy(function, tuple(found))
+        # A region takes all that any of its paths reads, and some of that may not have been set yet.
+        variables = source.local_names(self.tree)
+        unset = sorted(name for name in self.inputs if not any(isinstance(each, ast.arg) for each in variables[name]))
+        for edit in self.edits:
+            edit()
+        if unset:
+            targets: Any = [ast.Name(name, ast.Store()) for name in unset]
+            self.tree.body.insert(0, ast.copy_location(ast.Assign(targets, ast.Constant(None)), self.tree))
+        key = original, ast.dump(self.tree), *self.constants.values()
+        return _copies.get(key) or _copies.setdefault(key, _rebuilt(original, self.tree, self.constants))
 
 
-class _Changes(NamedTuple):
-    """Nodes go by their place in `ast.walk`. Modules with equal changes share one copy."""
-
-    calls: tuple[tuple[int, StandIn, bool], ...]  # and whether the stand-in needs the callee
-    expressions: tuple[tuple[int, tuple[int, ...]], ...]  # and their operands
-    references: tuple[tuple[int, StandIn], ...]
-    computed: frozenset[int]  # expressions whose value must become a tensor
-    barriers: frozenset[int]
-    variables: frozenset[str]
-
-
-def _changes(parsed: scope.Function, targets: Targets, fusion: Fusion) -> _Changes:
-    flow, place = fusion.flow, {node: index for index, node in enumerate(parsed.nodes)}
-    calls, expressions, references = [], [], []
-    for node, target in targets.items():
-        if target.kind == "reference":
-            references.append((place[node], _at_once(target.value)))
-        elif stand_in := _stand_in(node, target, fusion):
-            is_own = target.kind == "expression" or targets.scope.nested(getattr(node, "func", None))
-            calls.append((place[node], stand_in, not is_own))
-        if target.kind == "expression":
-            expressions.append((place[node], tuple(place[operand] for operand in target.operands)))
-    reads = [node for name in flow.variables for node in parsed.reads[name] if isinstance(node.ctx, ast.Load)]
-    computed, barriers = (
-        frozenset(place[node] for node in nodes) for nodes in ({*flow.deferring, *reads} - flow.kept, flow.barriers)
-    )
-    return _Changes(tuple(calls), tuple(expressions), tuple(references), computed, barriers, frozenset(flow.variables))
-
-
-def _stand_in(node: ast.AST, target: Target, fusion: Fusion) -> StandIn | None:
-    if target.kind in ("rotation", "expression"):
-        return target.value.stand_in(exact_only=not fusion.norms)
-    if target.kind == "helper":
-        return target.value
-    if node not in fusion.flow.guarded:
-        return None
-    defers = node in fusion.flow.deferring
-    if target.kind == "norm" and target.name in fusion.forms:
-        return stand_ins.for_norm(fusion.forms[target.name], defers)
-    if target.kind == "identity":
-        return stand_ins.for_identity
-    return stand_ins.for_projection if defers else stand_ins.for_submodule
-
-
-@functools.cache
-def _at_once(rotation: rotations.Rotation) -> Any:
-    """A stand-in with the function's own signature, which puts nothing off."""
-    stand_in = rotation.stand_in(exact_only=True)
-
-    def rotate(*args: Any, **kwargs: Any) -> Any:
-        held: list[Any] = []
-        return tensors_of(held, stand_in(held, None, *args, **kwargs))
-
-    return rotate
-
-
-@functools.cache
-def _renaming_copy(function: Any, found: tuple[rotations.Rotation, ...]) -> Any:
-    return source.rebuilt(function, source.unwrapped(function).__code__, {each.name: _at_once(each) for each in found})
-
-
-@functools.cache
-def _copy(function: Any, parsed: scope.Function, changes: _Changes) -> Any:
-    tree = deepcopy(parsed.tree)
-    transformer = _Transformer(list(ast.walk(tree)), changes)
-    transformer.generic_visit(tree)
-    tree.body.insert(0, ast.copy_location(ast.Assign([ast.Name(HELD, ast.Store())], ast.List([], ast.Load())), tree))
-    return source.rebuilt(function, source.compiled(tree, parsed.function.__code__), transformer.names)
-
-
-class _Transformer(ast.NodeTransformer):
-    def __init__(self, nodes: list[Any], changes: _Changes) -> None:
-        self.names: dict[str, Any] = {}  # the globals that the new code needs
-        self.calls = {nodes[place]: rest for place, *rest in changes.calls}
-        self.operands = {nodes[place]: [nodes[each] for each in operands] for place, operands in changes.expressions}
-        self.references = {nodes[place]: stand_in for place, stand_in in changes.references}
-        self.computed = {nodes[place] for place in changes.computed}
-        self.barriers = {nodes[place] for place in changes.barriers}
-        self.variables = changes.variables
+class _ValuesApart(ast.NodeTransformer):
+    """A value that is returned or stored gets a statement of its own, which can then end a region."""
 
     def visit(self, node: Any) -> Any:
-        if node in self.operands:
-            new: Any = self._call(self.calls[node][0], ast.Constant(None), *map(self.visit, self.operands[node]))
-        elif node in self.references:
-            new = self._name(self.references[node])
-        else:
-            new = self.generic_visit(node)
-        if node in self.calls and node not in self.operands:
-            stand_in, needs_callee = self.calls[node]
-            new = self._call(stand_in, node.func if needs_callee else ast.Constant(None), *node.args)
-            new.keywords = node.keywords
-        elif _is_type_as(node) and self._is_variable(node.args):
-            new.func.attr = "to"  # A real tensor's type_as would not take a `Deferred`.
-            node.args = [ast.Attribute(node.args[0], name, ast.Load()) for name in ("device", "dtype")]
-        if node in self.computed:
-            new = self._call(tensors_of if node in self.calls else tensor_of, ast.copy_location(new, node))
-        if not isinstance(node, ast.stmt):
-            return new if new is node else ast.copy_location(new, node)
-
-        before: list[Any] = [ast.Expr(self._call(finish_all))] if node in self.barriers else []
-        if isinstance(node, ast.AugAssign) and self._is_variable([node.target]):
-            name = node.target.id  # type: ignore[union-attr]
-            before.append(ast.Assign([ast.Name(name, ast.Store())], self._call(tensor_of, ast.Name(name, ast.Load()))))
-        return [*[ast.copy_location(each, node) for each in before], new]
-
-    def _is_variable(self, nodes: list[Any]) -> bool:
-        return len(nodes) == 1 and getattr(nodes[0], "id", None) in self.variables
-
-    def _name(self, value: Any) -> ast.Name:
-        known = [name for name, each in self.names.items() if each is value]
-        self.names[name := known[0] if known else f"_{value.__name__}_{len(self.names)}"] = value
-        return ast.Name(name, ast.Load())
-
-    def _call(self, function: Any, *arguments: ast.expr) -> ast.Call:
-        return ast.Call(self._name(function), [ast.Name(HELD, ast.Load()), *arguments], [])
+        is_store = isinstance(node, ast.Assign) and isinstance(node.targets[0], ast.Subscript | ast.Attribute)
+        if not (is_store or isinstance(node, ast.Return)) or isinstance(node.value, ast.Name | ast.Constant | None):
+            is_block = isinstance(node, ast.stmt) and not isinstance(node, ast.FunctionDef | ast.ClassDef)
+            return self.generic_visit(node) if is_block else node
+        value, node.value = node.value, ast.Name(_VALUE, ast.Load())
+        statements = [ast.Assign([ast.Name(_VALUE, ast.Store())], value), node]
+        statements += [ast.Delete([ast.Name(_VALUE, ast.Del())])] * is_store
+        return [ast.fix_missing_locations(ast.copy_location(each, node)) for each in statements]
 
 
-def _is_type_as(node: Any) -> bool:
-    return isinstance(node, ast.Call) and getattr(node.func, "attr", "") == "type_as"
+def _rebuilt(function: Any, tree: ast.FunctionDef, constants: dict[str, Any]) -> FunctionType:
+    """`function` under its decorators, with this body."""
+    inner, closure = getattr(function, "__wrapped__", None), function.__closure__ or ()
+    code: CodeType = function.__code__
+    if inner is None:
+        cells = dict(zip(code.co_freevars, closure, strict=True)) | {k: CellType(v) for k, v in constants.items()}
+        code = source.compiled(tree, code, tuple(constants))
+        closure = tuple([cells[name] for name in code.co_freevars])
+    else:
+        holds = [cell == CellType(inner) if callable(getattr(cell, "cell_contents", 0)) else False for cell in closure]
+        if not isinstance(inner, FunctionType) or not any(holds):
+            raise Refused(f"{function.__name__} has a decorator that cannot be copied")
+        inner = _rebuilt(inner, tree, constants)
+        closure = tuple([CellType(inner) if held else cell for cell, held in zip(closure, holds, strict=True)])
+    copy: Any = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
+    copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
+    if inner is not None:
+        copy.__wrapped__ = inner
+    return copy
+
+
+_redirections: weakref.WeakValueDictionary[Any, Callable[..., Any]] = weakref.WeakValueDictionary()
+
+
+def _redirection(function: FunctionType, copy: Callable[..., Any]) -> Callable[..., Any]:
+    code = function.__code__
+
+    def call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if function.__code__ is code:
+            if callee is function or wrapped_for_hub_kernel(callee) is function:
+                return copy(*args, **kwargs)
+            if isinstance(callee, MethodType) and callee.__func__ is function:
+                return copy(callee.__self__, *args, **kwargs)
+            if not isinstance(callee, (FunctionType, MethodType)) and type(callee).__call__ is function:
+                return copy(callee, *args, **kwargs)
+        return callee(*args, **kwargs)
+
+    return _redirections.setdefault(id(copy), call)
+
+
+def _changed() -> None:
+    warn_unfused("a patched model has changed since its last uncompiled call; patch again")

@@ -1,0 +1,154 @@
+"""Taking the projections of q, k and v into their launch, be they three layers or cuts of one."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..call.description import Call
+from ..proof import Refused, allowed, rows
+from ..proof.graph import Node, Path, equal
+from ..proof.outline import origins
+from ..proof.record import Meta, Record, holds, same
+from ..proof.rotations import is_needed
+from ..torch_ops.projection import kernel_wins, projecting
+from ..torch_ops.router import run
+from . import launches
+from .launches import Launch, Settings
+
+
+class Cut(NamedTuple):
+    """Which rows of a weight give a side's heads."""
+
+    first: int
+    heads: int
+    head_stride: int
+    head_dim: int
+
+    def of(self, rows: Tensor) -> Tensor:
+        """[heads, head_dim, ...], of a weight or a bias."""
+        return rows[self.first :].unfold(0, self.head_dim, self.head_stride)[: self.heads].movedim(-1, 1)
+
+
+class Columns(NamedTuple):
+    """Of a linear layer's result, as a node holds them."""
+
+    linear: Node
+    row: rows.Row
+    head_axis: int | None  # after a transpose has put the heads among the tokens' axes
+
+    def cut(self, head_dim: int) -> Cut:
+        items, heads = self.row.items, len(self.row.items) // head_dim
+        stride = items[head_dim] - items[0] if heads > 1 else head_dim
+        if stride < head_dim or items != [items[0] + h * stride + i for h in range(heads) for i in range(head_dim)]:
+            raise Refused("cuts its projection by other than strides")
+        return Cut(items[0], heads, stride, head_dim)
+
+
+def columns_of(node: Node, views: list[Node], record: Record) -> Columns:
+    """After these further views."""
+    *steps, linear = origins(node)
+    if linear.op != "linear" or record[linear].dtype != record[node].dtype:
+        raise Refused("does not come from a linear layer")
+    lead, head_axis = len(record[linear].shape) - 1, None
+    row = rows.numbered(record[linear].shape[lead:])
+    for step in [each for each in (*reversed(steps), *views) if isinstance(record[each], Meta)]:
+        if step.op in allowed.COPIES | {"neg"} or not holds(record[step].dtype, record[linear].dtype):
+            raise Refused("changes its projection's values")
+        if head_axis is not None:  # Each head is cut alike.
+            one = rows.numbered(row.shape[-1:])
+            if len((kept := rows.moved(step, lead + 1, record, lambda _, one=one: one)).shape) != 1:  # type: ignore[misc]
+                raise Refused(rows.NOT_BY_ROW)
+            row = row.picked(1, kept.items)
+        elif step.op in allowed.PERMUTES and len(row.shape) == 2:
+            order = rows.order_of(step, lead + 2)
+            if [axis for axis in order if axis != lead] != [*range(lead), lead + 1] or order[-1] == lead:
+                raise Refused(rows.NOT_BY_ROW)
+            head_axis = order.index(lead)
+        else:
+            row = rows.moved(step, lead, record, lambda _, row=row: row)  # type: ignore[misc]
+    return Columns(linear, row, head_axis)
+
+
+def replacements(launch: Launch, path: Path, record: Record, value_of: Callable[[Node], Any]) -> dict[Node, Node]:
+    """For q's and k's results and for v, the nodes that give them. Empty where one launch is not the fastest way."""
+    options = launch.settings.options
+    try:
+        if len(launch.sides) != 2 or options.across_heads or options.out_dtype is not None:
+            return {}
+        q, k = [columns_of(side.x, [*side.views], record) for side in launch.sides]
+        v_node, v = _third(path, record, q, k, {side.result for side in launch.sides})
+        cuts = tuple([each.cut(q.row.shape[-1]) for each in (q, k, v)])
+    except Refused:
+        return {}
+    x, lead = q.linear.args[0], len(record[q.linear].shape) - 1
+    head_axis = lead if q.head_axis is None else q.head_axis
+    if len(q.row.shape) != 2 or k.row.shape[1:] != q.row.shape[1:] or k.head_axis != q.head_axis:
+        return {}
+    if any(side.head_axis not in (None, head_axis) for side in launch.sides):
+        return {}
+    linears = [*dict.fromkeys(each.linear for each in (q, k, v))]
+    weights, biases = [[each.argument(*place) for each in linears] for place in ((1, "weight"), (2, "bias"))]
+    if any(each is not None and each.op != "input" for each in weights + biases) or not same(record[x].strides[-1], 1):
+        return {}
+    given = [tuple([each and value_of(each) for each in nodes]) for nodes in (weights, biases)]
+    like_x = given[0][0].new_empty(record[x].shape, dtype=record[x].dtype)
+    if not kernel_wins(like_x, *given, cuts[0].head_dim, (), packed=len(linears) == 1):
+        return {}
+
+    settings = _Projection(launch.settings._replace(options=options._replace(head_axis=-2)), cuts, head_axis)
+    parameters = [each.linear.argument(*place) for place in ((1, "weight"), (2, "bias")) for each in (q, k, v)]
+    results = Node("launch", _project, (settings, len(linears) == 1, x, *parameters, *launch.operands()))
+    found = {}
+    for place, columns in enumerate((q, k, v)):
+        node = Node("getitem", operator.getitem, (results, place))
+        if len(columns.row.shape) != 2 or columns.row.shape[1] != cuts[0].head_dim:
+            node = Node("reshape", "reshape", (node, (*record[x].shape[:-1], *columns.row.shape)))
+        if columns.head_axis is not None:
+            node = Node("movedim", "movedim", (node, -2, columns.head_axis))
+        if place == 2:
+            found[v_node] = node
+        else:
+            found[launch.sides[place].result] = launches.as_result(node, launch.sides[place], record)
+    return found
+
+
+def _third(path: Path, record: Record, q: Columns, k: Columns, results: set[Node]) -> tuple[Node, Columns]:
+    """The node that, with q and k, leaves no use for their layers: v, or a gate beside q."""
+    x = q.linear.args[0]
+    for node in path.nodes:
+        root = origins(node)[-1]
+        if root.op == "linear" and isinstance(record[node], Meta) and is_needed(node, path, results):
+            if not all(equal(each.args[0], x) for each in (root, k.linear)):
+                continue
+            if any(is_needed(each, path, {node, *results}) for each in (root, q.linear, k.linear)):
+                continue
+            found = columns_of(node, [], record)
+            is_new = not any(each.linear is root and {*each.row.items} & {*found.row.items} for each in (q, k))
+            if is_new and len(found.row.items) % q.row.shape[-1] == 0:
+                return node, found
+    raise Refused("has no third projection of the same input")
+
+
+class _Projection(NamedTuple):
+    rotation: Settings
+    cuts: tuple[Cut, ...]
+    table_heads: int  # the axis of the tables that follows the heads
+
+
+def _project(settings: _Projection, packed: bool, x: Tensor, *tensors: Any) -> list[Tensor]:
+    tokens = x.shape[:-1]
+    results = [x.new_empty(*tokens, cut.heads, cut.head_dim) for cut in settings.cuts]
+    run(_describe, (settings, packed), (x, *results, *tensors))
+    return results
+
+
+def _describe(settings: _Projection, packed: bool, x: Tensor, q: Tensor, k: Tensor, v: Tensor, *tensors: Any) -> Call:
+    call = launches.describe(settings.rotation, q, k, *tensors[6:])
+    cos, sin = [table.movedim(settings.table_heads, -2) for table in (call.cos, call.sin)]
+    call = call._replace(options=call.options._replace(inplace=True), cos=cos, sin=sin, v=v, v_out=v)
+    parts = [each if each is None else cut.of(each) for cut, each in zip(settings.cuts * 2, tensors, strict=False)]
+    return projecting(call, x, parts[:3], parts[3:], packed)

@@ -1,0 +1,176 @@
+"""Running traced steps. The first call with some shapes runs them as they are and proves what can be fused.
+
+While PyTorch compiles, that happens on its fake tensors, and the unused first run drops out of its graph.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.compiler import is_dynamo_compiling
+
+from ..call import private
+from ..plans import choice
+from ..proof import Refused
+from ..proof.graph import Node, Path, as_function, leaves, with_replacements
+from ..proof.guards import is_constant
+from ..proof.match import matches
+from ..proof.record import Record, recorded
+from . import launches, projections
+from .report import warn_unfused
+
+MAX_SHAPES = 2048  # that one segment remembers
+_IN_MEMORY = (Tensor, torch.nn.Parameter)
+_segments: weakref.WeakValueDictionary[Any, Segment] = weakref.WeakValueDictionary()  # by their code, and by number
+_numbers = itertools.count()
+
+
+class PatchOptions(NamedTuple):
+    fuse_norm: bool
+    fuse_projection: bool
+
+
+class Segment:
+    """Statements that write nothing, as their paths. `run` gives their outputs, or None if they take no such path."""
+
+    def __init__(self, paths: Sequence[Path], inputs: Sequence[str], options: PatchOptions) -> None:
+        self.paths, self.inputs, self.options = paths, inputs, options
+        self.replays = tuple([as_function(path, inputs) for path in paths])
+        self.by_shapes: dict[Any, Callable[..., Any]] = {}
+        self.number = next(_numbers)
+
+    def shared(self) -> Segment:
+        """Equal layers are proved once."""
+        found = _segments.setdefault((self.replays, self.options), self)
+        _segments[found.number] = found
+        return found
+
+    def run(self, *inputs: Any) -> Any:
+        if is_dynamo_compiling():
+            return self._run_compiled(inputs)
+        try:
+            key = _key(inputs), _autocast("cuda"), _autocast("cpu")
+        except _NotInMemory:
+            return self._run_first(inputs, None)
+        if self.options.fuse_projection:
+            key += _learns(inputs), choice.asked_for()  # type: ignore[assignment]
+        fused = self.by_shapes.get(key)
+        return self._run_first(inputs, key) if fused is None else fused(*inputs)
+
+    def replay(self, *inputs: Any) -> Any:
+        for replay in self.replays:
+            if (outputs := replay(*inputs)) is not None:
+                return outputs
+        return None
+
+    def _run_first(self, inputs: tuple[Any, ...], key: Any) -> Any:
+        fused: Callable[..., Any] = self.replay
+        try:
+            if not _is_plain(inputs):
+                raise Refused("gets a tensor subclass or another object that only its own code handles")
+            if (found := self._record(inputs, key is not None)) is None:
+                raise Refused("takes a branch that could not be traced")
+            fused = self._fused(*found, inputs)
+        except Refused as reason:
+            warn_unfused(f"a patched model {reason}")
+        outputs = fused(*inputs)
+        if key is not None:
+            if len(self.by_shapes) >= MAX_SHAPES:
+                self.by_shapes.pop(next(iter(self.by_shapes)), None)
+            self.by_shapes[key] = fused
+        return outputs
+
+    @functools.cached_property
+    def _noting(self) -> list[Callable[..., Any]]:
+        return [as_function(path, self.inputs, note=True) for path in self.paths]
+
+    def _record(self, inputs: tuple[Any, ...], is_real: bool) -> tuple[Path, Record] | None:
+        with contextlib.ExitStack() as unseen:
+            if is_real:  # Checkpointing compares this run with one that records nothing.
+                unseen.enter_context(torch.no_grad())
+                unseen.enter_context(private.modes_off())
+            for path, noting in zip(self.paths, self._noting, strict=True):
+                if (record := recorded(path, noting, inputs)) is not None:
+                    return record.settle(path), record
+        return None
+
+    def _fused(self, path: Path, record: Record, inputs: tuple[Any, ...]) -> Callable[..., Any]:
+        found, reasons = matches(path, record, self.options.fuse_norm)
+        for reason in reasons:
+            warn_unfused(f"a patched model {reason}")
+        new: dict[Node, Node] = {}
+        for launch in launches.grouped(found, record):
+            projected = self.options.fuse_projection and not _learns(inputs)
+            projected = projected and projections.replacements(  # type: ignore[assignment]
+                launch, path, record, lambda node: inputs[self.inputs.index(node.target)]
+            )
+            new |= projected or launches.replacements(launch, record)  # type: ignore[arg-type]
+        return as_function(with_replacements(path, new), self.inputs)
+
+    def _run_compiled(self, inputs: tuple[Any, ...]) -> Any:
+        """Dynamo follows the model's own steps, for their guards and for the outputs that are no tensors."""
+        outputs = self.replay(*inputs)
+        if outputs is None or not _is_plain(inputs):
+            return outputs
+        return _with_tensors(outputs, [*_fused_tensors(self.number, *inputs)])
+
+
+def _fused_tensors(number: int, *inputs: Any) -> list[Tensor]:
+    return [each for each in leaves(_segments[number].run(*inputs)) if isinstance(each, Tensor)]
+
+
+@functools.cache
+def prepare_compiler() -> None:
+    torch.compiler.allow_in_graph(_fused_tensors)
+
+
+def _with_tensors(value: Any, tensors: list[Tensor]) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)([_with_tensors(each, tensors) for each in value])
+    return tensors.pop(0) if isinstance(value, Tensor) else value
+
+
+class _NotInMemory(Exception):
+    """An input's key would not tell all that the steps depend on."""
+
+
+def _key(values: Any) -> tuple[Any, ...]:
+    key: list[Any] = []
+    for value in values:
+        kind = type(value)
+        if kind in _IN_MEMORY and not value.is_nested:
+            key += value.shape, value.stride(), value.dtype, value.device
+        elif kind is tuple or kind is list or kind is torch.Size:
+            key += kind, _key(value)
+        elif kind is dict:
+            key += kind, _key(value), _key(value.values())
+        elif is_constant(value):
+            key += kind, value
+        else:
+            raise _NotInMemory
+    return tuple(key)
+
+
+def _is_plain(value: Any) -> bool:
+    if isinstance(value, (tuple, list, dict)):
+        return all([_is_plain(each) for each in (value.values() if isinstance(value, dict) else value)])
+    if isinstance(value, Tensor):
+        return type(value) in private.PLAIN_TENSORS and not value.is_nested
+    return value is None or isinstance(value, (int, float, str, torch.SymInt, torch.dtype, torch.device))
+
+
+def _autocast(device: str) -> torch.dtype | None:
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
+
+
+def _learns(inputs: Sequence[Any]) -> bool:
+    """The projection kernel has no backward."""
+    found = leaves(inputs) if torch.is_grad_enabled() else ()
+    return private.transform_is_active() or any(isinstance(each, Tensor) and each.requires_grad for each in found)

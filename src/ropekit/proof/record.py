@@ -1,0 +1,103 @@
+"""The shapes and dtypes that one call gives a path's nodes. A match holds for the calls that give the same."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import Refused, allowed
+from .graph import Node, Path, Star, leaves, mapped
+
+_SIZED_BY_VALUES = {"getitem", "repeat_interleave", "narrow", "where"} | allowed.RESHAPES | allowed.CUTS
+
+
+class Meta(NamedTuple):
+    shape: tuple[Any, ...]  # Sizes are symbolic while PyTorch compiles.
+    strides: tuple[Any, ...]
+    dtype: torch.dtype
+    device: torch.device
+
+
+class Record(dict[Node, Any]):
+    """For each node a `Meta`, a constant, or a container of those."""
+
+    def is_constant(self, node: Node) -> bool:
+        return not isinstance(self[node], Meta) and not any(isinstance(each, Meta) for each in leaves(self[node]))
+
+    def settled(self, value: Any) -> Any:
+        """With constants in place of the nodes that hold no tensor."""
+        if type(value) not in (tuple, list):
+            if type(value) in (dict, slice):
+                return mapped(value, self.settled)
+            return self[value] if isinstance(value, Node) and self.is_constant(value) else value
+        items: list[Any] = []
+        for each in value:
+            is_spread = isinstance(each, Star) and self.is_constant(each.node)
+            items += self[each.node] if is_spread else [self.settled(each)]
+        return type(value)(items)
+
+    def settle(self, path: Path) -> Path:
+        """The same path in new nodes, with only those that hold tensors."""
+        new: dict[Node, Node] = {}
+
+        def renewed(value: Any) -> Any:
+            return mapped(self.settled(value), lambda each: new[each] if isinstance(each, Node) else each)
+
+        for node in path.nodes:
+            if node.op == "assume" or self.is_constant(node):
+                opens_container = node.op in ("assume", "getitem") and not isinstance(self[node.data[0]], Meta)
+                if not opens_container and not all(map(self.is_constant, node.data)):
+                    raise Refused("branches on a tensor's values, or takes a number from them")
+                continue
+            args, kwargs = renewed(node.args), renewed(node.kwargs)
+            if node.op == "getitem" and isinstance(args[0], Node) and type(args[1]) is int:
+                packed = args[0].args[0] if args[0].op == "unpack" else args[0]
+                args = (args[0] if isinstance(self.get(packed), Meta) else packed, args[1])
+            new[node] = Node(node.op, node.target, args, kwargs)
+            self[new[node]] = self[node]
+            if node.op in _SIZED_BY_VALUES and self._could_be_sized_by_values(new[node]):
+                raise Refused("makes a tensor whose size depends on another's values")
+        return Path([*new.values()], renewed(path.outputs))
+
+    def _could_be_sized_by_values(self, node: Node) -> bool:
+        if node.op == "where":
+            return len(node.args) == 1
+        if node.op != "getitem":
+            return len(node.data) > 1
+        parts = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
+        indices = [part for part in parts if isinstance(part, Node)]
+        is_mask = any(getattr(self[each], "dtype", torch.bool) in (torch.bool, torch.uint8) for each in indices)
+        return is_mask or len(node.data) > 1 + len(indices)
+
+
+def recorded(path: Path, noting: Callable[..., Any], inputs: Sequence[Any]) -> Record | None:
+    """Runs `noting`, the path's function with notes. None if the call takes another path."""
+    record = Record()
+
+    def note(index: int, value: Any) -> None:
+        is_named = isinstance(value, tuple) and type(value) not in (tuple, torch.Size)
+        record[path.nodes[index]] = mapped(tuple(value) if is_named else value, _described)
+
+    return None if noting(note, *inputs) is None else record
+
+
+def _described(value: Any) -> Any:
+    return Meta(tuple(value.shape), value.stride(), value.dtype, value.device) if isinstance(value, Tensor) else value
+
+
+def same(a: Any, b: Any) -> bool:
+    """For sizes, or tuples of them. Symbolic ones must be known to be equal: asking would narrow what is compiled."""
+    if isinstance(a, tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    if isinstance(answer := a == b, bool):
+        return answer
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(answer)
+
+
+def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
+    return wide.is_floating_point and narrow.is_floating_point and torch.promote_types(wide, narrow) == wide
