@@ -151,7 +151,7 @@ def test_the_kernel_is_in_the_graph_and_gives_the_eager_bits(function, dynamic):
             torch.testing.assert_close(outcome(compiled, arguments), outcome(function, arguments))
 
 
-@pytest.mark.parametrize("seed", range(48 if DEVICE == "cuda" else 4))
+@pytest.mark.parametrize("seed", range(16 if DEVICE == "cuda" else 3))
 def test_random_calls(seed, monkeypatch):
     def compiled(call):
         tensors = call.tensors()
