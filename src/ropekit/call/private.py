@@ -189,6 +189,11 @@ def is_intercepted(module: torch.nn.Module) -> bool:
     return "forward" in module.__dict__ or has_hooks(module)
 
 
+def needs_module_call(module: torch.nn.Module) -> bool:
+    """Whether `nn.Module.__call__` has more to do than to call forward. torch.fx and torch.export replace it."""
+    return is_intercepted(module) or _Module.__call__ is not _MODULE_CALL or "_compiled_call_impl" in module.__dict__
+
+
 def shallow_copy(module: torch.nn.Module) -> Any:
     """Past the class's own `__new__`, in which vLLM swaps classes, and its way of being pickled."""
     twin = object.__new__(type(module))
