@@ -179,6 +179,7 @@ ARCHITECTURES: dict[str, Row] = {
             | {"pairing": "half", "shape": {"qk_rope_head_dim": None, "num_key_value_heads": None}},
         },
     },
+    "DFlash2BeamDraftModel": row("half", None),
     "DomynEdgeForCausalLM": row("half", None) | {"inert": ["position_layers"]},
     "PanguEmbeddedForCausalLM": row("half", None),
     # Draft models take the pairing of their target, and state it.

@@ -175,6 +175,8 @@ def beside(**keys):
         (LLAMA | {"rope_scaling": YARN | {"attn_factor": 2, "attention_factor": 3}}, "attn_factor", "scaling"),
         (LLAMA | {"rope_scaling": YARN, "original_max_position_embeddings": 32}, "original_max", "scaling"),
         (LLAMA | {"rope_scaling": DYNAMIC | {"original_max_position_embeddings": 32}}, "original_max", "scaling"),
+        (LLAMA | {"rope_parameters": YARN | {"attention_factor": 1}, "rope_scaling": YARN}, "attention_f", "scaling"),
+        (LLAMA | {"rope_parameters": YARN | {"factor": 1}, "rope_scaling": YARN}, "factor", "scaling"),
         (LLAMA | {"rope_parameters": LINEAR, "rope_scaling": YARN}, "rope_parameters", "scaling"),
         (LLAMA | {"rope_parameters": LINEAR, "rope_scaling": {"type": "default"}}, "rope_parameters", "scaling"),
         (model("gemma3_text", rope_theta=100, rope_parameters=NESTED, rope_scaling=DYNAMIC), "rope_param", "scaling"),

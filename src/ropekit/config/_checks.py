@@ -86,7 +86,8 @@ def _problems(model: Model, layers: list[Layer], arguments: Config) -> Iterator[
                 continue
             if key in BLOCKS or key in in_block:
                 for own, item in _block_items(model, key if key in BLOCKS else in_block[key], value):
-                    if item not in used.get(own, ()) and not is_idle(own, item, {}):
+                    may_be_idle = own not in used and own not in ("attention_factor", "apply_yarn_scaling")
+                    if item not in used.get(own, ()) and not (may_be_idle and is_idle(own, item, {})):
                         stated = f"{own} of {key}" if key in BLOCKS else key
                         other = (
                             f"the rest of the config gives {shown(used[own][-1])}"

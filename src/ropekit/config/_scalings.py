@@ -112,7 +112,8 @@ def _yarn(reader: _Reader) -> Scaling:
     if extra != 1 and "attention_factor" in options:
         raise ValueError("the block has both attn_factor and attention_factor: remove one, or pass scaling=")
     if not flag("apply_yarn_scaling", reader.optional("apply_yarn_scaling").get("apply_yarn_scaling", True)):
-        return Yarn(factor, original, **{"attention_factor": extra} | options)
+        options.setdefault("attention_factor", extra)
+        return Yarn(factor, original, **options)
     if mscales.keys() == {"mscale"} and mscales["mscale"] != 1 and "attention_factor" not in options:
         raise ValueError("some models' code ignores mscale without mscale_all_dim, and some does not: pass scaling=")
     magnitude = extra * Yarn(factor, original, **options, **(mscales if len(mscales) == 2 else {}))._attention_factor

@@ -5,7 +5,7 @@ scripts/make_model_table.py writes a line per model type or architecture, and ma
 
 import functools
 import json
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib import resources
 
 from ._values import Config
@@ -63,8 +63,8 @@ def model_type(name: str | None, architecture: str | None = None) -> ModelType:
     row, own = rows.get(name or "", {}), rows.get(architecture or "", {})
     if not (row and "renamed_to" in own):
         row = row | own | {"defaults": row.get("defaults", {}) | own.get("defaults", {})}
-    layers = row.get("layers", {ALL_LAYERS: {}})
-    return ModelType(**row | {"layers": {layer: LayerRule(**rule) for layer, rule in layers.items()}})
+    kind = ModelType(**{key: value for key, value in row.items() if key != "layers"})
+    return replace(kind, layers={name: LayerRule(**rule) for name, rule in row.get("layers", {ALL_LAYERS: {}}).items()})
 
 
 @functools.cache
