@@ -58,12 +58,13 @@ def best_rival(row: Row) -> float:
 
 def by_tokens(rows: list[Row], lines: dict[str, Callable[[Row], str]], *keys: str) -> str:
     """A column for each number of tokens, and these lines for each group of rows."""
-    body = [
-        [*(group if index == 0 else [""] * len(group)), name, *map(cell, own)]
-        for group, own in grouped(rows, *keys).items()
-        for index, (name, cell) in enumerate(lines.items())
-    ]
-    return table([*map(str.capitalize, keys), "Tokens:", *dict.fromkeys(row["tokens"] for row in rows)], body)
+    counts, body = sorted({row["tokens"] for row in rows}), []
+    for group, own in grouped(rows, *keys).items():
+        for index, (name, cell) in enumerate(lines.items()):
+            cells = {row["tokens"]: cell(row) for row in own}
+            if any(cells.values()):
+                body.append([*(group if index == 0 else [""] * len(group)), name, *[cells.get(n, "") for n in counts]])
+    return table([*map(str.capitalize, keys), "Tokens:", *counts], body)
 
 
 def machines() -> str:
@@ -119,10 +120,31 @@ def vllm() -> str:
 
 
 def between() -> str:
-    def ours(verb: str) -> Callable[[Row], str]:
-        return lambda row: f"{us(row['us'][verb])} ({best_rival(row) / row['us'][verb]:.2f}x)"
+    def ours(name: str) -> Callable[[Row], str]:
+        return lambda row: f"{best_rival(row) / row['us'][name]:.2f}x" if name in row["us"] else ""
 
-    return by_tokens(rows_of("between"), {f"`{verb}`": ours(verb) for verb in VERBS}, "job", "card")
+    lines = {"`Rope`, µs": lambda row: us(row["us"]["Rope"]), "`Rope`": ours("Rope"), "`rotate`": ours("rotate")}
+    return by_tokens(rows_of("between"), lines | {"`rotate`, given rows": ours("rotate, rows")}, "job", "card")
+
+
+def mla() -> str:
+    def cell(times: Row) -> str:
+        rivals = [time for name, time in times.items() if name not in ("Rope", "matmuls")]
+        return f"{us(times['Rope'])} ({min(rivals) / times['Rope']:.2f}x)"
+
+    lines = {
+        "Between two matmuls": lambda row: cell(row["between"]) if "between" in row else "",
+        "Back to back": lambda row: cell(row["us"]),
+        "Of the limit": lambda row: f"{row['limit'] / row['us']['Rope']:.0%}" if row["tokens"] > 256 else "",
+    }
+    return by_tokens(rows_of("mla"), lines, "job", "card")
+
+
+def onnx_runtime() -> str:
+    def cell(row: Row) -> str:
+        return "{median:.2f}x ({low:.2f} to {high:.2f})".format(**row["speed"])
+
+    return by_tokens(json.loads((RESULTS / "cpu_onnx.json").read_text())["rows"], {"`rotate`": cell}, "threads")
 
 
 def back_to_back() -> str:
@@ -209,7 +231,7 @@ def accuracy() -> str:
 
 
 def plot() -> None:
-    groups = grouped(rows_of("between"), "card", "job")
+    groups = grouped([row for row in rows_of("between") if "RoPE" in row["job"]], "card", "job")
     cards = len({card for card, _ in groups})
     figure, panels = plt.subplots(cards, 3, figsize=(11, 0.8 + 2.7 * cards), sharey=True, layout="constrained")
     colours: dict[str, str] = {}
@@ -230,7 +252,7 @@ def plot() -> None:
 
 
 MAKERS = [machines, inference, model_training, diffusion, vllm, between, back_to_back, norms, projection, host, cpu]
-TABLES = {make.__name__: make for make in (*MAKERS, accuracy)}
+TABLES = {make.__name__: make for make in (*MAKERS, accuracy, mla, onnx_runtime)}
 
 
 def refreshed(page: str) -> str:

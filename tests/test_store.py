@@ -96,6 +96,21 @@ def test_float32_is_rounded_once_into_a_16_bit_cache(device, dtype):
     assert_same(caches, torch.stack([rotated, v]).to(dtype))
 
 
+@pytest.mark.parametrize("inplace", [False, True])
+def test_mlas_call_compiles(inplace):
+    def step(q, row, cache, weight, slots):
+        latent, k = row.split([32, 8], -1)
+        store = Store(k_cache=cache[..., 32:], v_cache=cache[..., :32], v=latent, slots=slots, v_norm=VNorm(weight))
+        return rope(q[..., 16:], k, slots, store=store, inplace=inplace)
+
+    rope, device = Rope(8, pairing="interleaved"), "cuda" if torch.cuda.is_available() else "cpu"
+    given = [randn(device, *size, dtype=torch.float32) for size in ((3, 2, 24), (3, 1, 40), (8, 1, 40), (32,))]
+    copies, slots = [x.clone() for x in given], torch.tensor([5, -1, 2], device=device)
+    torch.compiler.reset()
+    assert_close(torch.compile(step, fullgraph=True)(*given, slots), step(*copies, slots))
+    assert_close(given, copies)
+
+
 def test_writes_bump_versions(device):
     q, k, v = (randn(device, 2, 2, 16) for _ in range(3))
     k_cache, v_cache, slots = randn(device, 4, 2, 16), randn(device, 4, 2, 16), torch.arange(2, device=device)
