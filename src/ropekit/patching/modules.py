@@ -121,7 +121,7 @@ def _proof_for(module: nn.Module, options: PatchOptions, may_search: bool = True
     inner = inspect.unwrap(forward) if isinstance(forward, FunctionType) else None
     if not isinstance(inner, FunctionType) or not inner.__code__.co_argcount or not is_followed(inner):
         return None
-    if inner.__module__.startswith("torch."):
+    if inner.__globals__.get("__name__", "").startswith("torch."):
         return None
     found = next((each for each in [*_proofs] if each.options == options and each.holds(module)), None)
     if found is None and may_search:
@@ -182,9 +182,7 @@ def _runnable(module: nn.Module) -> Callable[..., Any]:
         return own
     if not proof.holds(module):
         if (new := _proof_for(module, proof.options, len(proofs) < MAX_PROOFS)) is None:
-            warn_unfused(
-                f"a patched {type(module).__name__} has changed too often, or has a forward in other than Python"
-            )
+            warn_slow(f"{type(module).__name__} has changed too often since ropekit.patch, or its forward was replaced")
             return own
         _warn_of_loss(type(module).__name__, proof.patched, new.patched)
         vars(module)[_MARK], proof = (new, *[each for each in proofs if each is not new]), new

@@ -29,6 +29,7 @@ MAX_DEPTH = 4  # of helpers within helpers
 _ROTATION = re.compile(
     r"apply\w*(rotary|(?<![mp])rope|rot_emb)|(rotary|rope)_apply|rotate_(half|every_two)", re.IGNORECASE
 )
+_MENTION = re.compile(r"rotary|rotate|(?<![a-z])rope|^cos$")
 _SEES_VARIABLES = {
     "locals",
     "vars",
@@ -65,7 +66,10 @@ def patched(function: Any, roots: dict[str, Any], options: PatchOptions, depth: 
     """`roots` are the arguments that are the same on every call."""
     search = _Search(function, roots, options, depth)
     copy = search.run()
-    lines = [*checking(search.guards.all_checks), "return True"]
+    found = search.findings
+    is_all = copy and not found.why_not_fused and found.projected == options.fuse_projection
+    # Where something stood in the way, a change to that may be worth a new search.
+    lines = [*checking(search.rests_on if is_all else search.guards.all_checks), "return True"]
     return Patched(copy, search.guards.names.function([f"a_{name}" for name in roots], lines), search.findings)
 
 
@@ -74,11 +78,13 @@ class _Search:
         self.outer, self.function = function, inspect.unwrap(function)
         self.roots, self.options, self.depth = roots, options, depth
         self.guards, self.findings = Guards(), Findings()
+        self.rests_on: dict[str, None] = {}  # the checks of what was taken
         self.stops: dict[str, str] = {}  # by variable, what came after the norm that gave it; empty if nothing yet
 
     def run(self) -> Callable[..., Any] | None:
         code, names = self.function.__code__, self.guards.names
         self.guards.require(f"{names.of(self.function)}.__code__ is {names.of(code)}")
+        self.rests_on |= self.guards.checks
         try:
             self.editor = rewrite.Editor(source.parse(code, self.function.__globals__))
             if seen := _SEES_VARIABLES.intersection(code.co_names):
@@ -88,7 +94,7 @@ class _Search:
             self._block(self.editor.tree.body, [])
             return self.editor.function(self.outer)
         except Refused as reason:
-            if any(map(_ROTATION.search, code.co_names)) or self.findings.fused:
+            if any(map(_MENTION.search, code.co_names + code.co_varnames)) or self.findings.fused:
                 self.findings = Findings(why_not_patched=str(reason))
             return None
 
@@ -177,6 +183,7 @@ class _Search:
             own = forecast(paths, self.options)
             if own.steps and (own.fused, own.projected) == (whole.fused, whole.projected):
                 self.editor.guard(block, statements, self._outputs(statements, rest), paths, self.guards, self.options)
+                self.rests_on |= self.guards.checks
                 self._report(whole)
                 break
         return whole
@@ -192,7 +199,7 @@ class _Search:
         findings.fused |= found.fused
         findings.projected |= found.projected
         findings.absorbed |= found.absorbed
-        reasons = [f"a norm runs first, since {node.op} comes between it and the rotation" for node in found.in_the_way]
+        reasons = [f"a norm runs first, since {'a write' if node.op == 'put' else node.op} comes between it and the rotation" for node in found.in_the_way]
         reasons += [self.stops.get(node.target.removeprefix("a_"), "") for node in found.bare_inputs]
         reasons += [reason for reason in found.untraced if "norm" in reason.partition(" ")[0].lower()]
         findings.why_not_fused = findings.why_not_fused or next(filter(None, reasons), "")
@@ -232,6 +239,7 @@ class _Search:
         return None if recorder.branches else value
 
     def _follow(self, call: ast.Call) -> bool:
+        self.guards.set_aside({})
         found = self._evaluate(call.func, _helper)
         names = [node.id for node in ast.walk(call) if isinstance(node, ast.Name)]
         if found is None or self.depth >= MAX_DEPTH or not (self.variables.keys() - self.roots.keys()) & {*names}:
@@ -255,6 +263,7 @@ class _Search:
             root, dot, rest = origin.partition(".")
             self.findings.absorbed |= {known[root[2:]].source + dot + rest} if root[2:] in known else set()
         if helper.copy:
+            self.rests_on |= self.guards.checks
             self.editor.redirect(call, function, helper.copy)
         return helper.copy is not None
 

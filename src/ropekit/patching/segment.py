@@ -71,16 +71,19 @@ class Segment:
         return None
 
     def _run_first(self, inputs: tuple[Any, ...], key: Any) -> Any:
-        fused: Callable[..., Any] = self.replay
         try:
             if not _is_plain(inputs):
                 raise Refused("gets a tensor subclass or another object that only its own code handles")
             if (found := self._record(inputs, key is not None)) is None:
                 raise Refused("takes a branch that could not be traced")
             fused = self._fused(*found, inputs)
+            try:
+                outputs = fused(*inputs)
+            except (TypeError, ValueError) as error:  # The same steps have just run as written.
+                raise Refused(f"makes a call that the kernel refuses: {error}") from None
         except Refused as reason:
             warn_unfused(f"a patched model {reason}")
-        outputs = fused(*inputs)
+            outputs = (fused := self.replay)(*inputs)
         if key is not None:
             if len(self.by_shapes) >= MAX_SHAPES:
                 self.by_shapes.pop(next(iter(self.by_shapes)), None)
@@ -146,7 +149,7 @@ def _key(values: Any) -> tuple[Any, ...]:
     for value in values:
         kind = type(value)
         if kind in _IN_MEMORY and not value.is_nested:
-            key += value.shape, value.stride(), value.dtype, value.device
+            key += kind, value.shape, value.stride(), value.dtype, value.device
         elif kind is tuple or kind is list or kind is torch.Size:
             key += kind, _key(value)
         elif kind is dict:

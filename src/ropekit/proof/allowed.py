@@ -37,7 +37,7 @@ METHODS = (MOVES | ALLOCATING | _MAY_ALIAS | METADATA) - ATTRIBUTES - {"getitem"
 # Of which argument on an operator reads only the shape, dtype and device.
 READS_NO_VALUES = dict.fromkeys(METADATA | _LIKE | {"len", "isinstance", "is_tensor", "is", "is_not"}, 0)
 READS_NO_VALUES |= dict.fromkeys(_names("to type_as view_as reshape_as expand_as"), 1)
-AUTOCAST_CHANGES = _names("linear matmul rms_norm layer_norm pow rsqrt exp log sum addcmul")
+AUTOCAST_CHANGES = _names("linear matmul rms_norm layer_norm pow square rsqrt exp log sum addcmul outer")
 
 _ALIASES = {"concat": "cat", "concatenate": "cat", "multiply": "mul", "negative": "neg", "subtract": "sub"}
 FUNCTIONS: dict[Any, str] = {

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from . import Refused, allowed, norms
@@ -36,23 +36,27 @@ def matches(path: Path, record: Record, fuse_norm: bool) -> tuple[list[Match], l
     found: list[Match] = []
     reasons: dict[Node, str] = {}
     replaced: set[Node] = set()
+    misfits: list[str] = []
     for outline in outlines(path):
         if is_needed(outline.total, path, replaced):
             try:
-                found.append(_match_at(outline, path, record, fuse_norm, replaced))
+                found.append(_match_at(outline, path, record, fuse_norm, misfits))
                 replaced.add(found[-1].result)
             except Refused as reason:
                 reasons[outline.total] = str(reason)
-    return found, [reason for total, reason in reasons.items() if is_needed(total, path, replaced)]
+    return found, misfits + [reason for total, reason in reasons.items() if is_needed(total, path, replaced)]
 
 
-def _match_at(outline: Outline, path: Path, record: Record, fuse_norm: bool, replaced: set[Node]) -> Match:
-    is_inexact = False
+def _match_at(outline: Outline, path: Path, record: Record, fuse_norm: bool, misfits: list[str]) -> Match:
+    is_inexact = has_norm = False
     try:
         for rotation in rotations_at(outline, path, record):
-            if fuse_norm and (match := _with_norm(rotation, path, record, replaced)):
-                return match
+            for match, between in _with_norms(rotation, path) if fuse_norm else ():
+                if checked := _checked(match, between, record):
+                    return checked
+                has_norm = True
             if rotation.is_exact:
+                misfits += ["has a norm whose axes or dtypes the kernel lacks"] * has_norm
                 return Match(rotation, rotation.x, rotation.result)
             is_inexact = True
     except Refused:
@@ -61,20 +65,13 @@ def _match_at(outline: Outline, path: Path, record: Record, fuse_norm: bool, rep
     raise Refused(INEXACT)
 
 
-def norm_before(node: Node) -> tuple[Norm | None, list[Node]]:
-    """And the views and casts that lead from it to the node."""
-    result, views = views_between(node, lambda _: False)
-    return norms.norm_at(result), views
-
-
-def _with_norm(rotation: Rotation, path: Path, record: Record, replaced: set[Node]) -> Match | None:
-    norm, views = norm_before(rotation.x)
-    if norm is not None and not is_needed(norm.result, path, {rotation.result}):
-        match = Match(rotation, norm.x, rotation.result, views, norm=norm)
-        if checked := _checked(match, [*views, rotation.x], record):
-            return checked
+def _with_norms(rotation: Rotation, path: Path) -> Iterator[tuple[Match, list[Node]]]:
+    """With a norm before it, and with one after it. Also the nodes between the two."""
+    start, views = views_between(rotation.x, lambda _: False)
+    if (norm := norms.norm_at(start)) is not None and not is_needed(start, path, {rotation.result}):
+        yield Match(rotation, norm.x, rotation.result, views, norm=norm), [*views, rotation.x]
     for node in reversed(path.nodes):  # The last one of a norm's steps comes first.
-        if node in replaced or (norm := norms.norm_at(node)) is None or norm.subtract_mean:
+        if (norm := norms.norm_at(node)) is None or norm.subtract_mean:
             continue
         start, views = views_between(norm.x, lambda each: each is rotation.result)
         if start is rotation.result and not is_needed(start, path, {node}):
@@ -83,8 +80,8 @@ def _with_norm(rotation: Rotation, path: Path, record: Record, replaced: set[Nod
                     break
                 node = users[0]
             match = Match(rotation, rotation.x, node, (), views, norm._replace(result=node), after_rotation=True)
-            return _checked(match, [start, *views], record)
-    return None
+            yield match, [start, *views]
+            return
 
 
 def _checked(match: Match, between: Sequence[Node], record: Record) -> Match | None:

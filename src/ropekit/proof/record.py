@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..call.operands import FLOATS
 from . import Refused, allowed
 from .graph import Node, Path, Star, leaves, mapped
 
@@ -100,4 +101,5 @@ def same(a: Any, b: Any) -> bool:
 
 
 def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
-    return wide.is_floating_point and narrow.is_floating_point and torch.promote_types(wide, narrow) == wide
+    """Whether the cast loses nothing."""
+    return wide in FLOATS and narrow in FLOATS and (wide == narrow or wide.itemsize > narrow.itemsize)

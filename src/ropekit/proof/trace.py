@@ -137,6 +137,8 @@ class Tracer(Interpreter):
         return default if value is MISSING else self.read(value, origin)
 
     def operate(self, op: str, function: Any, *args: Any) -> Any:
+        if op in ("is", "is_not") and all(isinstance(each, Node) for each in args):
+            op = "identity"  # Of two tensors, no shape tells that.
         if op in ("is", "is_not") and args[1] is None:
             if not isinstance(args[0], Node) or args[0].is_tensor:
                 return function(*args)
@@ -275,7 +277,7 @@ class Tracer(Interpreter):
             if function is hasattr:
                 return self.attribute(first, args[1], _NO_AUTOCAST) is not _NO_AUTOCAST
             return self.attribute(first, *args[1:])
-        if function is isinstance and not isinstance(first, Node):
+        if function is isinstance and not isinstance(first, Node | Closure | Bound):
             return isinstance(first.value if isinstance(first, Known) else first, self.plain(args[1]))
         if function is len and not isinstance(first, Node):
             return len(self.items(first))

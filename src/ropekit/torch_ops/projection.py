@@ -114,6 +114,6 @@ def projecting(
     """The same call on the projections of x. Its q, k and v then only give their shapes."""
     operands: dict[str, Any] = {"hidden": x.unsqueeze(-2)}
     for side, weight, bias in zip(call.sides(), weights, biases):  # noqa: B905
-        operands[PARTS[side.name]["matrix"]] = weight.unflatten(0, (side.heads, side.dim))
-        operands[PARTS[side.name]["matrix_bias"]] = None if bias is None else bias.unflatten(0, (side.heads, side.dim))
+        operands[PARTS[side.name]["matrix"]] = weight.view(side.heads, side.dim, -1)
+        operands[PARTS[side.name]["matrix_bias"]] = None if bias is None else bias.view(side.heads, side.dim)
     return call._replace(options=call.options._replace(packed=packed), **operands)
