@@ -12,7 +12,6 @@ import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
-from unittest import mock
 
 import harness
 import torch
@@ -89,11 +88,16 @@ class Problem:
             self.weights[i].split(self.sizes),
             (None,) * 3 if self.bias is None else self.bias.split(self.sizes),
         )
-        rule = projection.most_tokens if most_tokens is None else lambda *_: most_tokens
-        with mock.patch.object(projection, "most_tokens", rule):
-            return projection.project(
-                self.hidden, weights, biases, self.model.head_dim, describe, (self.model.norm,), self.rotation
+        head_dim, settings = self.model.head_dim, (self.model.norm,)
+        if most_tokens is None:
+            most_tokens = projection.token_limit(self.hidden.dtype, weights, biases, head_dim, packed=False)
+        if self.x.tokens > most_tokens:
+            q, k, v = (
+                F.linear(self.hidden, *each).unflatten(1, (-1, head_dim)) for each in zip(weights, biases, strict=True)
             )
+            return *run(describe, settings, (q, k, *self.rotation)), v
+        cuts = tuple(projection.Cut(size // head_dim, head_dim, 0, head_dim) for size in self.sizes)
+        return projection.project(self.hidden, weights, biases, cuts, describe, settings, self.rotation)
 
     def check(self, call: Callable[[int], Any]) -> None:
         exact = F.linear(self.hidden.float(), self.weights[0].float(), None if self.bias is None else self.bias.float())

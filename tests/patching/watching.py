@@ -12,16 +12,22 @@ from ropekit.patching import launches, projections
 @contextlib.contextmanager
 def kernel_calls():
     """Lists each call that a patched model completes in ropekit: "plain" or "norm", with "projected " in front."""
-    calls, run = [], launches.run
+    calls = []
 
-    def counted(describe, settings, tensors):
-        results, rotation = run(describe, settings, tensors), getattr(settings[0], "rotation", settings[0])
-        calls.append(
-            "projected " * (rotation is not settings[0]) + ("norm" if rotation.options.has_norm() else "plain")
-        )
-        return results
+    def counting(function, prefix, settings_of):
+        def counted(*arguments):
+            results = function(*arguments)
+            calls.append(prefix + ("norm" if settings_of(arguments).options.has_norm() else "plain"))
+            return results
 
-    with mock.patch.object(launches, "run", counted), mock.patch.object(projections, "run", counted):
+        return counted
+
+    with (
+        mock.patch.object(launches, "run", counting(launches.run, "", lambda given: given[1][0])),
+        mock.patch.object(
+            projections, "project", counting(projections.project, "projected ", lambda given: given[5][0].rotation)
+        ),
+    ):
         yield calls
 
 

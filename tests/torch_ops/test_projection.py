@@ -75,9 +75,14 @@ def assert_right(results, given):
         assert (result - right).abs().max() < 2.5 * torch.finfo(result.dtype).eps * right.abs().max()
 
 
+def project(x, weights, biases, head_dim, *rotation):
+    cuts = tuple([projection.Cut(len(weight) // head_dim, head_dim, 0, head_dim) for weight in weights])
+    return projection.project(x, weights, biases, cuts, *rotation)
+
+
 def in_one_launch(given):
     with mock.patch.object(F, "linear", side_effect=AssertionError("PyTorch's matmul ran")):
-        return projection.project(*given)
+        return project(*given)
 
 
 @pytest.mark.parametrize("case", CASES)
@@ -88,21 +93,24 @@ def test_one_launch_gives_the_right_values(case):
         assert_right(in_one_launch(given), given)
 
 
-@pytest.mark.parametrize("why", ["float32", "many tokens", "across heads", "gradient", "the CPU kernel"])
-def test_where_it_would_not_win_pytorchs_matmuls_run_without_a_warning(why, recwarn):
-    changes = {"float32": {"dtype": torch.float32}, "across heads": {"options": {"eps": 1e-6, "across_heads": True}}}
-    given = arguments((3000,) if why == "many tokens" else (2,), **changes.get(why, {}))
+def test_heads_may_alternate_in_one_weight():
+    given = x, weights, biases, head_dim, *rotation = arguments((3,), biased=True)
+    given = x, *[tuple(each[:head_dim] for each in part) for part in (weights, biases)], head_dim, *rotation
+    weight, bias = [torch.cat(part).repeat(2, *[1] * (part[0].dim() - 1)) for part in given[1:3]]
+    cuts = tuple([projection.Cut(2, head_dim, side * head_dim, 3 * head_dim) for side in range(3)])
+    results = projection.project(x, [weight] * 3, [bias] * 3, cuts, *rotation)
+    for head in range(2):
+        assert_right([each[:, head : head + 1].contiguous() for each in results], given)
+
+
+@pytest.mark.parametrize("why", [None, "float32", "many tokens", "gradient", "the CPU kernel"])
+def test_it_is_chosen_only_where_it_wins(why):
+    given = arguments((3000,) if why == "many tokens" else (2,), torch.float32 if why == "float32" else torch.bfloat16)
     given[1][1].requires_grad_(why == "gradient")
     if why == "the CPU kernel" and DEVICE == "cuda":
         pytest.skip("needs CPU tensors")
-    with (
-        ropekit.use_backend("cpu" if why == "the CPU kernel" else "triton"),
-        mock.patch.object(F, "linear", wraps=F.linear) as linear,
-    ):
-        results = [projection.project(*given) for _ in range(2)]
-    assert linear.call_count == 6 and results[1][1].requires_grad == (why == "gradient")
-    assert not [warning for warning in recwarn if warning.category is ropekit.SlowPathWarning]
-    torch.testing.assert_close([x.double() for x in results[1]], list(exact(*given)), rtol=0.03, atol=0.03)
+    with ropekit.use_backend("cpu" if why == "the CPU kernel" else "triton"):
+        assert projection.kernel_wins(*given[:4], ()) == (why is None)
 
 
 @pytest.mark.parametrize(("fp8", "v_norm"), [(False, False), (True, False), (False, True)])
@@ -136,7 +144,7 @@ def test_it_compiles_into_one_graph():
         graphs.append(graph.code)
         return torch._inductor.compile(graph, inputs)
 
-    assert_same(torch.compile(projection.project, fullgraph=True, backend=backend)(*given), in_one_launch(given))
+    assert_same(torch.compile(project, fullgraph=True, backend=backend)(*given), in_one_launch(given))
     assert len(graphs) == 1 and "linear" not in graphs[0]
 
 
@@ -151,13 +159,13 @@ def test_streams_and_graphs_give_the_same_bits_every_time(split_k, monkeypatch):
     for results, given in zip(expected, jobs, strict=True):
         assert_right(results, given)
     with torch.cuda.graph(graph):
-        replayed = [projection.project(*given) for given in jobs * 20]
+        replayed = [project(*given) for given in jobs * 20]
     graph.replay()
     assert_same(replayed, expected * 20)
 
     def repeat(given):
         with torch.cuda.stream(torch.cuda.Stream()):
-            return [x.cpu() for results in [projection.project(*given) for _ in range(200)] for x in results]
+            return [x.cpu() for results in [project(*given) for _ in range(200)] for x in results]
 
     torch.cuda.synchronize()
     with ThreadPoolExecutor(4) as pool:

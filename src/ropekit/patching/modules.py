@@ -8,7 +8,7 @@ import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from types import FunctionType, MethodType
+from types import CodeType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -35,7 +35,8 @@ _proofs: weakref.WeakSet[_Proof] = weakref.WeakSet()  # Modules keep them alive.
 @dataclass(frozen=True, eq=False)
 class _Proof:
     forward: Any  # the class's
-    code: Any
+    inner: FunctionType  # under its decorators
+    code: CodeType
     options: PatchOptions
     patched: Patched
 
@@ -126,7 +127,7 @@ def _proof_for(module: nn.Module, options: PatchOptions, may_search: bool = True
     found = next((each for each in [*_proofs] if each.options == options and each.holds(module)), None)
     if found is None and may_search:
         result = patched(forward, {inner.__code__.co_varnames[0]: module}, options)
-        _proofs.add(found := _Proof(forward, inner.__code__, options, result))
+        _proofs.add(found := _Proof(forward, inner, inner.__code__, options, result))
     return found
 
 
@@ -176,7 +177,7 @@ def _runnable(module: nn.Module) -> Callable[..., Any]:
         return own
     proof = proofs[0]
     if is_dynamo_compiling():  # Each region checks for itself what it rests on.
-        is_same = own is proof.forward and getattr(own, "__wrapped__", own).__code__ is proof.code
+        is_same = own is proof.forward and proof.inner.__code__ is proof.code
         return proof.patched.copy if is_same and proof.patched.copy is not None else own
     if (is_compiling() or torch.jit.is_tracing()) and _needs_own_code():
         return own

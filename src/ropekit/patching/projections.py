@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import math
 import operator
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -14,23 +14,9 @@ from ..proof.graph import Node, Path, equal
 from ..proof.outline import origins
 from ..proof.record import Meta, Record, holds, same
 from ..proof.rotations import is_needed
-from ..torch_ops.projection import kernel_wins, projecting
-from ..torch_ops.router import run
+from ..torch_ops.projection import Cut, project, token_limit
 from . import launches
 from .launches import Launch, Settings
-
-
-class Cut(NamedTuple):
-    """Which rows of a weight give a side's heads."""
-
-    first: int
-    heads: int
-    head_stride: int
-    head_dim: int
-
-    def of(self, rows: Tensor) -> Tensor:
-        """[heads, head_dim, ...], of a weight or a bias."""
-        return rows[self.first :].unfold(0, self.head_dim, self.head_stride)[: self.heads].movedim(-1, 1)
 
 
 class Columns(NamedTuple):
@@ -45,7 +31,7 @@ class Columns(NamedTuple):
         stride = items[head_dim] - items[0] if heads > 1 else head_dim
         if stride < head_dim or items != [items[0] + h * stride + i for h in range(heads) for i in range(head_dim)]:
             raise Refused("cuts its projection by other than strides")
-        return Cut(items[0], heads, stride, head_dim)
+        return Cut(heads, head_dim, items[0], stride)
 
 
 def columns_of(node: Node, views: list[Node], record: Record) -> Columns:
@@ -73,7 +59,7 @@ def columns_of(node: Node, views: list[Node], record: Record) -> Columns:
     return Columns(linear, row, head_axis)
 
 
-def replacements(launch: Launch, path: Path, record: Record, value_of: Callable[[Node], Any]) -> dict[Node, Node]:
+def replacements(launch: Launch, path: Path, record: Record, inputs: dict[str, Any]) -> dict[Node, Node]:
     """For q's and k's results and for v, the nodes that give them. Empty where one launch is not the fastest way."""
     options = launch.settings.options
     try:
@@ -94,14 +80,17 @@ def replacements(launch: Launch, path: Path, record: Record, value_of: Callable[
     weights, biases = [[each.argument(*place) for each in linears] for place in ((1, "weight"), (2, "bias"))]
     if any(each is not None and each.op != "input" for each in weights + biases) or not same(record[x].strides[-1], 1):
         return {}
-    given = [tuple([each and value_of(each) for each in nodes]) for nodes in (weights, biases)]
-    like_x = given[0][0].new_empty(record[x].shape, dtype=record[x].dtype)
-    if not kernel_wins(like_x, *given, cuts[0].head_dim, (), packed=len(linears) == 1):
+    given = [tuple([each and inputs[each.target] for each in nodes]) for nodes in (weights, biases)]
+    most, tokens = (
+        token_limit(record[x].dtype, *given, cuts[0].head_dim, len(linears) == 1),
+        math.prod(record[x].shape[:-1]),
+    )
+    if not most or not tokens <= most or same(tokens, 0):
         return {}
 
     settings = _Projection(launch.settings._replace(options=options._replace(head_axis=-2)), cuts, head_axis)
     parameters = [each.linear.argument(*place) for place in ((1, "weight"), (2, "bias")) for each in (q, k, v)]
-    results = Node("launch", _project, (settings, len(linears) == 1, x, *parameters, *launch.operands()))
+    results = Node("launch", _project, (settings, x, *parameters, *launch.operands()))
     found = {}
     for place, columns in enumerate((q, k, v)):
         node = Node("getitem", operator.getitem, (results, place))
@@ -139,16 +128,11 @@ class _Projection(NamedTuple):
     table_heads: int  # the axis of the tables that follows the heads
 
 
-def _project(settings: _Projection, packed: bool, x: Tensor, *tensors: Any) -> list[Tensor]:
-    tokens = x.shape[:-1]
-    results = [x.new_empty(*tokens, cut.heads, cut.head_dim) for cut in settings.cuts]
-    run(_describe, (settings, packed), (x, *results, *tensors))
-    return results
+def _project(settings: _Projection, x: Tensor, *tensors: Any) -> list[Tensor]:
+    return project(x, tensors[:3], tensors[3:6], settings.cuts, _describe, (settings,), tensors[6:])
 
 
-def _describe(settings: _Projection, packed: bool, x: Tensor, q: Tensor, k: Tensor, v: Tensor, *tensors: Any) -> Call:
-    call = launches.describe(settings.rotation, q, k, *tensors[6:])
+def _describe(settings: _Projection, *tensors: Any) -> Call:
+    call = launches.describe(settings.rotation, *tensors)
     cos, sin = [table.movedim(settings.table_heads, -2) for table in (call.cos, call.sin)]
-    call = call._replace(options=call.options._replace(inplace=True), cos=cos, sin=sin, v=v, v_out=v)
-    parts = [each if each is None else cut.of(each) for cut, each in zip(settings.cuts * 2, tensors, strict=False)]
-    return projecting(call, x, parts[:3], parts[3:], packed)
+    return call._replace(cos=cos, sin=sin)

@@ -199,7 +199,10 @@ class _Search:
         findings.fused |= found.fused
         findings.projected |= found.projected
         findings.absorbed |= found.absorbed
-        reasons = [f"a norm runs first, since {'a write' if node.op == 'put' else node.op} comes between it and the rotation" for node in found.in_the_way]
+        reasons = [
+            f"a norm runs first, since {'a write' if node.op == 'put' else node.op} comes between it and the rotation"
+            for node in found.in_the_way
+        ]
         reasons += [self.stops.get(node.target.removeprefix("a_"), "") for node in found.bare_inputs]
         reasons += [reason for reason in found.untraced if "norm" in reason.partition(" ")[0].lower()]
         findings.why_not_fused = findings.why_not_fused or next(filter(None, reasons), "")

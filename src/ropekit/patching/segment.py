@@ -5,11 +5,11 @@ While PyTorch compiles, that happens on its fake tensors, and the unused first r
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import itertools
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 
 import torch
@@ -21,12 +21,13 @@ from ..plans import choice
 from ..proof import Refused
 from ..proof.graph import Node, Path, as_function, leaves, with_replacements
 from ..proof.guards import is_constant
+from ..proof.lengths import SIZES, Lengths, flattened
 from ..proof.match import matches
 from ..proof.record import Record, recorded
 from . import launches, projections
 from .report import warn_unfused
 
-MAX_SHAPES = 2048  # that one segment remembers
+MAX_SHAPES, MAX_PROOFS = 2048, 16  # that a segment remembers, and that it remembers for one path
 _IN_MEMORY = (Tensor, torch.nn.Parameter)
 _segments: weakref.WeakValueDictionary[Any, Segment] = weakref.WeakValueDictionary()  # by their code, and by number
 _numbers = itertools.count()
@@ -44,6 +45,7 @@ class Segment:
         self.paths, self.inputs, self.options = paths, inputs, options
         self.replays = tuple([as_function(path, inputs) for path in paths])
         self.by_shapes: dict[Any, Callable[..., Any]] = {}
+        self.by_path: dict[Any, list[tuple[Lengths, Callable[..., Any]]]] = {}
         self.number = next(_numbers)
 
     def shared(self) -> Segment:
@@ -74,9 +76,10 @@ class Segment:
         try:
             if not _is_plain(inputs):
                 raise Refused("gets a tensor subclass or another object that only its own code handles")
-            if (found := self._record(inputs, key is not None)) is None:
-                raise Refused("takes a branch that could not be traced")
-            fused = self._fused(*found, inputs)
+            # Checkpointing compares this run with one that has nothing to prove.
+            with torch.no_grad() if key else nullcontext(), private.modes_off() if key else nullcontext():
+                path, record = self._recorded(inputs)
+            fused = self._for_any_length(path, record, inputs, key) if key else self._fused(path, record, inputs, None)
             try:
                 outputs = fused(*inputs)
             except (TypeError, ValueError) as error:  # The same steps have just run as written.
@@ -94,28 +97,34 @@ class Segment:
     def _noting(self) -> list[Callable[..., Any]]:
         return [as_function(path, self.inputs, note=True) for path in self.paths]
 
-    def _record(self, inputs: tuple[Any, ...], is_real: bool) -> tuple[Path, Record] | None:
-        with contextlib.ExitStack() as unseen:
-            if is_real:  # Checkpointing compares this run with one that records nothing.
-                unseen.enter_context(torch.no_grad())
-                unseen.enter_context(private.modes_off())
-            for path, noting in zip(self.paths, self._noting, strict=True):
-                if (record := recorded(path, noting, inputs)) is not None:
-                    return record.settle(path), record
-        return None
+    def _recorded(self, inputs: tuple[Any, ...]) -> tuple[Path, Record]:
+        for path, noting in zip(self.paths, self._noting, strict=True):
+            if (record := recorded(path, noting, inputs)) is not None:
+                return path, record
+        raise Refused("takes a branch that could not be traced")
 
-    def _fused(self, path: Path, record: Record, inputs: tuple[Any, ...]) -> Callable[..., Any]:
-        found, reasons = matches(path, record, self.options.fuse_norm)
+    def _for_any_length(self, path: Path, record: Record, inputs: tuple[Any, ...], key: Any) -> Callable[..., Any]:
+        flat, proved = flattened(record), self.by_path.setdefault((id(path), key[1:]), [])
+        for lengths, function in proved:
+            if (sizes := lengths.sizes_in(flat)) is not None:
+                return functools.partial(function, sizes)
+        lengths = Lengths(flat, proved[0][0] if proved else None)
+        function = self._fused(path, lengths.opened(record), inputs, lengths)
+        proved[:] = [(lengths, function), *proved[: MAX_PROOFS - 1]]
+        return functools.partial(function, lengths.sizes)
+
+    def _fused(self, path: Path, record: Record, inputs: Sequence[Any], lengths: Lengths | None) -> Callable[..., Any]:
+        found, reasons = matches(path := record.settle(path), record, self.options.fuse_norm)
         for reason in reasons:
             warn_unfused(f"a patched model {reason}")
         new: dict[Node, Node] = {}
+        may_project, values = self.options.fuse_projection and not _learns(inputs), dict(zip(self.inputs, inputs))  # noqa: B905
         for launch in launches.grouped(found, record):
-            projected = self.options.fuse_projection and not _learns(inputs)
-            projected = projected and projections.replacements(  # type: ignore[assignment]
-                launch, path, record, lambda node: inputs[self.inputs.index(node.target)]
-            )
-            new |= projected or launches.replacements(launch, record)  # type: ignore[arg-type]
-        return as_function(with_replacements(path, new), self.inputs)
+            projected = projections.replacements(launch, path, record, values) if may_project else {}
+            new |= projected or launches.replacements(launch, record)
+        if lengths is None:
+            return as_function(with_replacements(path, new), self.inputs)
+        return as_function(lengths.closed(with_replacements(path, new)), [SIZES, *self.inputs])
 
     def _run_compiled(self, inputs: tuple[Any, ...]) -> Any:
         """Dynamo follows the model's own steps, for their guards and for the outputs that are no tensors."""

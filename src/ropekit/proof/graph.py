@@ -11,6 +11,8 @@ from dataclasses import dataclass, field
 from types import CodeType
 from typing import Any, NamedTuple
 
+import torch
+
 from . import allowed
 
 
@@ -39,7 +41,11 @@ class Star:
     node: Node
 
 
-_CONTAINERS = {tuple, list, dict, slice, Star}
+class Shape(tuple[Any, ...]):
+    """Stands for a `torch.Size`, which could hold nothing but integers."""
+
+
+_CONTAINERS = {Shape, tuple, list, dict, slice, Star}
 
 
 class Path(NamedTuple):
@@ -53,7 +59,7 @@ def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
     """With `function` applied to whatever is no container."""
     if type(value) not in _CONTAINERS:
         return function(value)
-    if type(value) in (tuple, list):
+    if isinstance(value, tuple | list):
         return type(value)([mapped(each, function) for each in value])
     if type(value) is dict:
         return {key: mapped(each, function) for key, each in value.items()}
@@ -87,12 +93,12 @@ def ancestors(
     return found
 
 
-def with_replacements(path: Path, new: dict[Node, Node]) -> Path:
-    """Only what the outputs then need."""
+def with_replacements(path: Path, new: dict[Node, Node], constant: Callable[[Any], Any] = lambda each: each) -> Path:
+    """Only what the outputs then need. `constant` gives what stands for each value that is no node."""
     made: dict[Node, Node] = {}
 
     def renewed(value: Any) -> Any:
-        return made[new.get(value, value)] if isinstance(value, Node) else value
+        return made[new.get(value, value)] if isinstance(value, Node) else constant(value)
 
     roots = [new.get(each, each) for each in nodes_in(path.outputs)]
     for node in ancestors(roots, lambda node: [new.get(each, each) for each in node.operands]):
@@ -130,6 +136,8 @@ class Names(dict[str, Any]):
 
         if isinstance(value, Node | Star):
             return variables[value] if isinstance(value, Node) else f"*{variables[value.node]}"
+        if type(value) is Shape:
+            return f"{self.of(torch.Size)}(({each(value)}))"
         if type(value) in (tuple, list):
             return f"({each(value)})" if type(value) is tuple else f"[{each(value)}]"
         if type(value) is dict:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..call.operands import FLOATS
 from . import Refused, allowed
-from .graph import Node, Path, Star, leaves, mapped
+from .graph import Node, Path, Shape, Star, leaves, mapped
 
 _SIZED_BY_VALUES = {"getitem", "repeat_interleave", "narrow", "where"} | allowed.RESHAPES | allowed.CUTS
 
@@ -86,6 +86,8 @@ def recorded(path: Path, noting: Callable[..., Any], inputs: Sequence[Any]) -> R
 
 
 def _described(value: Any) -> Any:
+    if type(value) is torch.Size:
+        return Shape(value)
     return Meta(tuple(value.shape), value.stride(), value.dtype, value.device) if isinstance(value, Tensor) else value
 
 

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
-from torch.compiler import is_dynamo_compiling
 
 from ..backends.waves import MIN_CORES, hopper_cores, most_tokens
 from ..call import private
@@ -18,42 +17,45 @@ from .router import run
 
 MAX_HEAD_DIM = 256
 
-_declined: set[tuple[Any, ...]] = set()
 
+class Cut(NamedTuple):
+    """Which rows of a weight give a side's heads."""
 
-class _Declined(Exception):
-    """The rotation has an option that the projection kernel has not."""
+    heads: int
+    head_dim: int
+    first: int
+    head_stride: int
+
+    def of(self, rows: Tensor) -> Tensor:
+        """[heads, head_dim, ...], of a weight or a bias."""
+        return rows[self.first :].unfold(0, self.head_dim, self.head_stride)[: self.heads].movedim(-1, 1)
 
 
 def project(
     x: Tensor,
-    weights: tuple[Tensor, Tensor, Tensor],
-    biases: tuple[Any, Any, Any],
-    head_dim: int,
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    cuts: tuple[Cut, ...],
     describe: Describe,
     settings: tuple[Any, ...],
-    tensors: tuple[Any, ...],
-) -> tuple[Tensor, Tensor, Tensor]:
-    """New, dense q, k and v, `[tokens..., heads, head_dim]`, from x, `[tokens..., hidden]`.
+    tensors: Sequence[Tensor | None],
+) -> list[Tensor]:
+    """In one launch: new, dense q, k and v, `[tokens..., heads, head_dim]`, from x, `[tokens..., hidden]`.
 
-    The weights and biases are those of three `nn.Linear`s. `describe(*settings, q, k, *tensors)` is the rotation of the
-    projected q and k, into new tensors. Where one launch would not be faster, PyTorch's matmuls run, and then that.
+    There is a weight, a bias and a cut for each of the three. `describe(*settings, q, k, *tensors)` is the rotation of
+    the projected q and k.
     """
-    if kernel_wins(x, weights, biases, head_dim, tensors):
-        key = (
-            None if is_dynamo_compiling() else (describe, settings, x.dtype, *[getattr(t, "dtype", 0) for t in tensors])
-        )
-        if key is None or key not in _declined:
-            tokens = x.shape[:-1]
-            q, k, v = [x.new_empty(*tokens, weight.shape[0] // head_dim, head_dim) for weight in weights]
-            try:
-                run(_in_place, (describe, settings), (x, *weights, *biases, v, q, k, *tensors))
-                return q, k, v
-            except _Declined:
-                if key is not None:
-                    _declined.add(key)
-    q, k, v = [F.linear(x, w, b).unflatten(-1, (-1, head_dim)) for w, b in zip(weights, biases)]  # noqa: B905
-    return (*run(describe, settings, (q, k, *tensors)), v)
+    tokens = x.shape[:-1]
+    q, k, v = results = [x.new_empty(*tokens, cut.heads, cut.head_dim) for cut in cuts]
+    run(_in_place, (describe, settings, cuts), (x, *weights, *biases, v, q, k, *tensors))
+    return results
+
+
+def _in_place(describe: Describe, settings: tuple[Any, ...], cuts: tuple[Cut, ...], x: Tensor, *tensors: Any) -> Call:
+    v, call = tensors[6], describe(*settings, *tensors[7:])
+    parts = [each if each is None else cut.of(each) for cut, each in zip(cuts * 2, tensors, strict=False)]
+    call = call._replace(options=call.options._replace(inplace=True), v=v, v_out=v)
+    return projecting(call, x, parts[:3], parts[3:], packed=tensors[0] is tensors[1] is tensors[2])
 
 
 def kernel_wins(
@@ -65,22 +67,29 @@ def kernel_wins(
     packed: bool = False,
 ) -> bool:
     """Whether one launch beats the rotation kernel after three matmuls, or after one if the weights are `packed`."""
-    dtype = x.dtype
-    if dtype not in (torch.bfloat16, torch.float16) or head_dim > MAX_HEAD_DIM or _is_exporting():
+    most = token_limit(x.dtype, weights, biases, head_dim, packed)
+    if not 0 < x.numel() <= most * x.shape[-1] or x.stride(-1) != 1:
         return False
-    cores = _cores(x.get_device()) if x.is_cuda else MIN_CORES * _triton_is_picked()
-    most = most_tokens(cores, sum([weight.shape[0] for weight in weights]) // head_dim, head_dim, packed)
-    if not 0 < x.numel() <= most * x.shape[-1] or x.stride(-1) != 1 or torch.jit.is_tracing():
-        return False
-    if torch.is_autocast_enabled(x.device.type) and torch.get_autocast_dtype(x.device.type) != dtype:
-        return False
-    for weight, bias in zip(weights, biases):  # noqa: B905
-        if weight.dtype != dtype or not weight.is_contiguous() or (bias is not None and bias.dtype != dtype):
-            return False
     if private.transform_is_active():
         return False
     learning = (x, *weights, *biases, *others) if torch.is_grad_enabled() else ()
     return not any([isinstance(tensor, Tensor) and tensor.requires_grad for tensor in learning])
+
+
+def token_limit(
+    dtype: torch.dtype, weights: Sequence[Tensor], biases: Sequence[Tensor | None], head_dim: int, packed: bool
+) -> int:
+    """Up to how many tokens of that dtype the one launch wins. 0 if it never does."""
+    first = weights[0]
+    if dtype not in (torch.bfloat16, torch.float16) or head_dim > MAX_HEAD_DIM or _is_exporting():
+        return 0
+    if torch.is_autocast_enabled(first.device.type) and torch.get_autocast_dtype(first.device.type) != dtype:
+        return 0
+    for weight, bias in zip(weights, biases):  # noqa: B905
+        if weight.dtype != dtype or not weight.is_contiguous() or (bias is not None and bias.dtype != dtype):
+            return 0
+    cores = _cores(first.get_device()) if first.is_cuda else MIN_CORES * _triton_is_picked()
+    return most_tokens(cores, sum([weight.shape[0] for weight in weights]) // head_dim, head_dim, packed)
 
 
 @private.assume_constant_result
@@ -100,16 +109,8 @@ def _triton_is_picked() -> bool:
     return choice.asked_for() == "triton"
 
 
-def _in_place(describe: Describe, settings: tuple[Any, ...], x: Tensor, *tensors: Any) -> Call:
-    weights, biases, (v, *rotated) = tensors[:3], tensors[3:6], tensors[6:]
-    call = describe(*settings, *rotated)
-    if call.options.across_heads or call.options.out_dtype is not None:
-        raise _Declined
-    return projecting(call._replace(options=call.options._replace(inplace=True), v=v, v_out=v), x, weights, biases)
-
-
 def projecting(
-    call: Call, x: Tensor, weights: tuple[Tensor, ...], biases: tuple[Any, ...], packed: bool = False
+    call: Call, x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None], packed: bool = False
 ) -> Call:
     """The same call on the projections of x. Its q, k and v then only give their shapes."""
     operands: dict[str, Any] = {"hidden": x.unsqueeze(-2)}
