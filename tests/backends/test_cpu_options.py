@@ -6,7 +6,6 @@ import threading
 
 import pytest
 import torch
-from cases import bits
 
 import ropekit
 from ropekit.call.operands import FP8
@@ -62,12 +61,18 @@ def test_a_layer_norm_across_any_number_of_heads_bears_a_large_mean(heads):
 def test_every_pair_of_fp8_bytes_shifts_as_in_pytorch(dtype, pairing):
     pairs = torch.cartesian_prod(*[torch.arange(256, dtype=torch.uint8)] * 2).view(-1, 1, 32, 2)
     keys = (pairs.transpose(-1, -2) if pairing == "half" else pairs).flatten(-2).view(dtype)
-    rope, limit = ropekit.Rope(64, pairing=pairing), torch.finfo(dtype).max
-    expected = rope(keys.float(), None, torch.full((len(keys),), 3))[0].clamp(-limit, limit).to(dtype)
+    rope, expected = ropekit.Rope(64, pairing=pairing), keys.clone()
+    nearest = rope(keys.float(), None, torch.full((len(keys),), 3))[0]
+    nearest = nearest.clamp(-torch.finfo(dtype).max, torch.finfo(dtype).max).to(dtype)
+    has_no_nan = ~keys.float().isnan().any(-1)  # Which NaN it is would change a head's dither.
+    with ropekit.use_backend("torch"):
+        rope.shift(expected, 3)
     rope.shift(keys, 3, slots=torch.arange(len(keys)))
-    numbers = ~expected.float().isnan()
+    torch.testing.assert_close(keys.float()[has_no_nan], expected.float()[has_no_nan], rtol=0, atol=0, equal_nan=True)
+    numbers = ~nearest.float().isnan()
     assert torch.equal(~keys.float().isnan(), numbers)
-    assert torch.equal(bits(keys)[numbers.flatten()], bits(expected)[numbers.flatten()])
+    steps = [(x.view(torch.uint8) & 0x7F) * x.float().sign() for x in (keys, nearest)]
+    assert (steps[0] - steps[1])[numbers].abs().max() == 1
 
 
 def test_a_slot_past_the_cache_shifts_nothing():
