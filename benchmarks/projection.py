@@ -2,7 +2,7 @@
 
     python benchmarks/projection.py --json FILE
 
-The weights take turns, so they do not stay in L2. As in a model, a small kernel makes the hidden states before each
+The weights alternate, so they do not stay in L2. As in a model, a small kernel makes the hidden states before each
 call; its own time is taken off. The limit is the best of three kernels that only read the weights.
 """
 
