@@ -76,13 +76,15 @@ def train(case: Case, settings: Settings) -> Prepared:
         step(batches[1])
         torch.cuda.empty_cache()
 
-    def read() -> float:
-        if not settings.tiny and "busy_us" not in row:  # Only now has this process the card to itself.
+    def readings() -> Iterator[float]:
+        yield clock()  # From the first one's length comes the number of rounds.
+        if not settings.tiny:  # Only now has this process the card to itself.
             row["busy_us"] = [busy(ids) for ids in batches]
-        step(batches[0])
-        return clock()
+        while True:
+            step(batches[0])
+            yield clock()
 
-    yield read, row
+    yield readings().__next__, row
 
 
 def package(case: Case, settings: Settings) -> Prepared:
@@ -121,4 +123,4 @@ def prepare(case: Case, settings: Settings) -> Prepared:
 
 
 if __name__ == "__main__":
-    whole_models.run(prepare, CASES, whole_models.parser(__doc__).parse_args(), timing_share=0.25)
+    whole_models.run(prepare, CASES, whole_models.parser(__doc__).parse_args(), timing_share=0.35)

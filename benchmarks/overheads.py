@@ -5,10 +5,12 @@ Host time, the first call's compile time, and how many kernels all lengths need.
 
 from __future__ import annotations
 
+import itertools
 import os
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from typing import Any
 
 import harness
@@ -20,7 +22,7 @@ from workloads import Workload
 
 import ropekit
 from ropekit.backends.triton import compiler
-from ropekit.cli.timing import host_clock, medians
+from ropekit.cli.timing import Clock, host_clock, medians
 from ropekit.cli.workload import BASE
 from ropekit.compat import vllm
 
@@ -41,10 +43,7 @@ def host_times() -> dict[str, Any]:
     q, k, positions, table, table32 = x.q[0], x.k[0], x.positions, x.table(x.dtype), x.table(torch.float32)
     rope, norm, (cos, sin) = ropekit.Rope(128, BASE), ropekit.QKNorm(*x.weights), table.chunk(2, -1)
     store = ropekit.Store(k_cache=x.caches[0][0], v_cache=x.caches[0][1], v=x.v[0], slots=x.slots)
-    # One head keeps the GPU ahead of the host. No size comes twice.
-    few, rows, sizes = x.random(20_000, 2, 128), torch.arange(7000, device=GPU), range(2, 2 + (ROUNDS + 1) * CALLS)
-    lengths = iter([(few[:n, :1], few[:n, 1:], rows[:n]) for n in sizes])
-    batches = iter([_batch(few, table, 2 + n % 16, 2 + n // 16) for n in sizes])
+    few, rows = x.random(20_000, 2, 128), torch.arange(7000, device=GPU)  # One head keeps the GPU ahead of the host.
     vllm_op, sglang = torch.ops._C.rotary_embedding.default, lib.sglang_rope.half_128_bf16
     flashinfer = lib.flashinfer.apply_rope_pos_ids_cos_sin_cache
     calls = {
@@ -53,15 +52,31 @@ def host_times() -> dict[str, Any]:
         "compat.vllm.rotary_embedding": lambda _: vllm.rotary_embedding(positions, q, k, 128, table, True),
         "rotate, allocating": lambda _: ropekit.rotate(q, k, cos, sin, positions),
         "Rope, norm + store": lambda _: rope(q, k, positions, norm=norm, store=store, inplace=True),
-        "Rope, ever-new token counts": lambda _: rope(*next(lengths), inplace=True),
-        "rotate, allocating, ever-new [B, H, S, D]": lambda _: ropekit.rotate(*next(batches), head_axis=1),
         "vLLM": lambda _: vllm_op(positions, q, k, 128, table, True),
         "SGLang": lambda _: sglang(q, k, table32, positions),
         "FlashInfer": lambda _: flashinfer(q, k, q, k, table32, positions, False),
     }
+    clocks = {name: host_clock(call, CALLS) for name, call in calls.items()}
+    clocks["Rope, ever-new token counts"] = _ever_new(
+        lambda n: (few[:n, :1], few[:n, 1:], rows[:n]), lambda given: rope(*given, inplace=True)
+    )
+    clocks["rotate, allocating, ever-new [B, H, S, D]"] = _ever_new(
+        lambda n: _batch(few, table, 2 + n % 16, 2 + n // 16), lambda given: ropekit.rotate(*given, head_axis=1)
+    )
     with harness.exclusive():
-        times = medians({name: host_clock(call, CALLS) for name, call in calls.items()}, ROUNDS)
+        times = medians(clocks, ROUNDS)
     return {"what": "host", "us": {name: round(us, 2) for name, us in times.items()}}
+
+
+def _ever_new(arguments: Callable[[int], Any], call: Callable[[Any], Any]) -> Clock:
+    """No size comes twice. A reading's tensors are made just before it, as a server's are."""
+    sizes = itertools.count(2)
+
+    def read() -> float:
+        given = iter([arguments(next(sizes)) for _ in range(CALLS)])
+        return host_clock(lambda _: call(next(given)), CALLS)()
+
+    return read
 
 
 def _batch(memory: torch.Tensor, table: torch.Tensor, batch: int, seq: int) -> list[torch.Tensor]:

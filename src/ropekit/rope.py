@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import warnings
 from collections.abc import Sequence, Sized
 from numbers import Integral, Real
 from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -15,8 +17,9 @@ from torch.compiler import is_dynamo_compiling
 from .backends import reference
 from .call import private, validate
 from .call.constants import pack_frequencies, unpack_frequencies, without_factor
-from .call.description import Call
+from .call.description import Call, Describe
 from .call.operands import FLOATS, POSITIONS
+from .call.private import needs_module_call
 from .call.validate import shown
 from .options import QKNorm, Store
 from .rotation import Pair, as_axes, check_head_dim, describe_rotation, run_with_steps
@@ -25,6 +28,9 @@ from .scaling import Scaling
 from .torch_ops.router import for_each_token, run
 
 PICKLE_FORMAT = 1
+_UNSAID = object()
+_DERIVED = ("_geometry", "_scaling", "_describe_plain", "_describe_in_place")
+_describers: WeakValueDictionary[Any, Describe] = WeakValueDictionary()  # Equal Ropes share theirs, and so their plans.
 
 
 class Rope(nn.Module):
@@ -112,15 +118,18 @@ class Rope(nn.Module):
         rope._resolve(seq_len, stored=True)
         return rope
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def __call__(self, *args: Any, inplace: Any = _UNSAID, **kwargs: Any) -> Any:
         """`nn.Module`'s own, and passing keywords on, would take a third of a plain call's time."""
-        if is_dynamo_compiling() or private.needs_module_call(self):
-            return super().__call__(*args, **kwargs)
-        if len(args) != 3 or len(kwargs) > ("inplace" in kwargs) or type(self).forward is not _FORWARD:
-            return self.forward(*args, **kwargs)
-        inplace = kwargs.get("inplace", False)
-        new = run(_describe, (self._geometry or self._no_length(), -2, False, inplace, "single"), args)
-        return args[:2] if inplace else new
+        is_direct = not (is_dynamo_compiling() or needs_module_call(self))
+        if is_direct and not kwargs and len(args) == 3 and type(self).forward is _FORWARD and self._geometry:
+            if inplace is True:
+                run(self._describe_in_place, (), args)
+                return args[:2]
+            if inplace is _UNSAID:
+                return run(self._describe_plain, (), args)
+        if inplace is not _UNSAID:
+            kwargs["inplace"] = inplace
+        return self.forward(*args, **kwargs) if is_direct else super().__call__(*args, **kwargs)
 
     def forward(
         self,
@@ -246,7 +255,7 @@ class Rope(nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         # What can be derived is left out, so that its form is free to change.
-        state = {name: value for name, value in super().__getstate__().items() if name not in ("_geometry", "_scaling")}
+        state = {name: value for name, value in super().__getstate__().items() if name not in _DERIVED}
         return {**state, "_format": PICKLE_FORMAT}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -265,6 +274,10 @@ class Rope(nn.Module):
             return
         frequencies = pack_frequencies(self._scaled(self._scaling, stored), self.attention_factor)
         self._geometry = (self.head_dim, self.rotary_dim, self.rotary_start, self.pairing, self.axes, frequencies)
+        self._describe_plain, self._describe_in_place = (
+            _describers.setdefault(settings, functools.partial(_describe, *settings))
+            for settings in [(self._geometry, -2, False, inplace, "single") for inplace in (False, True)]
+        )
 
     def _scaled(self, scaling: Scaling | None, stored: bool) -> Sequence[float]:
         given = self._arguments["inv_freq"]

@@ -272,10 +272,10 @@ def test_a_compiled_decode_step_copies_neither_qkv_nor_the_cache(mode):
     torch._dynamo.utils.counters.clear()
     for index in range(4):
         arguments = (
-            randn(5, 32).bfloat16(),
+            randn(8, 32).bfloat16(),  # Inductor may pad a matmul with fewer rows.
             randn(32, 8 * 128).bfloat16(),
-            inputs()[2],
-            torch.randperm(64)[:5].to(DEVICE),
+            inputs(8)[2],
+            torch.randperm(64)[:8].to(DEVICE),
         )
         if index == 0 and mode == "default":  # CUDA graphs split the code into several functions.
             q, (code,) = run_and_get_code(compiled, *arguments, *caches)
@@ -343,6 +343,7 @@ def test_an_aotinductor_package_runs_without_ropekit(tmp_path):
         def __init__(self):
             super().__init__()
             self.model = tiny_model("qwen3", num_hidden_layers=1).to(DEVICE).eval()
+            self.model.set_attn_implementation("eager")  # On a GPU, the other depends on the length's alignment.
             assert ropekit.patch(self.model).patched
 
         def forward(self, ids, q, k, positions, k_cache):
@@ -353,7 +354,7 @@ def test_an_aotinductor_package_runs_without_ropekit(tmp_path):
         positions = torch.randperm(SLOTS, device=DEVICE)[:tokens]
         return positions[None].clone(), *inputs(tokens)[:2], positions, randn(SLOTS, 1, 8)
 
-    module, tokens, paths = Both(), torch.export.Dim("tokens", max=SLOTS), [f"{tmp_path}/a.pt2", f"{tmp_path}/a.pt"]
+    module, tokens, paths = Both(), torch.export.Dim.DYNAMIC, [f"{tmp_path}/a.pt2", f"{tmp_path}/a.pt"]
     with torch.no_grad():
         program = torch.export.export(module, given(5), dynamic_shapes=[{1: tokens}, *[{0: tokens}] * 3, None])
         assert str(program.graph).count("ops.ropekit.rotate") > 1

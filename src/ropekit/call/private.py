@@ -191,7 +191,8 @@ def is_intercepted(module: torch.nn.Module) -> bool:
 
 def needs_module_call(module: torch.nn.Module) -> bool:
     """Whether `nn.Module.__call__` has more to do than to call forward. torch.fx and torch.export replace it."""
-    return is_intercepted(module) or _Module.__call__ is not _MODULE_CALL or "_compiled_call_impl" in module.__dict__
+    own = module.__dict__
+    return "forward" in own or "_compiled_call_impl" in own or _Module.__call__ is not _MODULE_CALL or has_hooks(module)
 
 
 def shallow_copy(module: torch.nn.Module) -> Any:
