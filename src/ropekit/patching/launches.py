@@ -44,9 +44,13 @@ def describe(settings: Settings, q: Tensor, k: Tensor | None, cos: Tensor, sin: 
 
 def grouped(matches: Sequence[Match], record: Record) -> list[Launch]:
     launches, waiting = [], [*matches]
+    # With as many rotations before each side, no launch can wait for itself.
+    results = {each.result for each in matches}
+    depth = {result: len(results.intersection(ancestors([result], lambda n: n.operands))) for result in results}
     while waiting:
         q = waiting.pop(0)
-        launch = next(filter(None, (_launch(record, q, k) for k in waiting)), None) or _launch(record, q)
+        pairs = (_launch(record, q, k) for k in waiting if depth[k.result] == depth[q.result])
+        launch = next(filter(None, pairs), None) or _launch(record, q)
         assert launch is not None
         waiting = [each for each in waiting if each is not launch.sides[-1]]
         launches.append(launch)
@@ -82,8 +86,6 @@ def _launch(record: Record, *sides: Match) -> Launch | None:
         if options != others or (x.dtype, x.device) != (y.dtype, y.device) or len(a) != len(b):
             return None
         if not (q.rotation.cos.equals(k.rotation.cos) and q.rotation.sin.equals(k.rotation.sin)):
-            return None
-        if q.result in ancestors([k.result]) or k.result in ancestors([q.result]):
             return None
     axes = {axis for axis in range(len(a) - 1) if not same(a[axis], b[axis])}
     axes |= {side.head_axis for side in sides if side.head_axis is not None}

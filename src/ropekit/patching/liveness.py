@@ -9,6 +9,12 @@ _STORES = (ast.Assign, ast.Import, ast.ImportFrom)
 _LATER = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef, ast.GeneratorExp)
 
 
+class Around(ast.AST):
+    """Stands last for a loop or a handler, and all after it. The code may jump there from any statement."""
+
+    _fields = ("statements",)
+
+
 def stored(statements: Iterable[ast.AST]) -> list[str]:
     found: list[str] = []
     for node in (each for statement in statements for each in ast.walk(statement)):
@@ -42,6 +48,8 @@ def is_captured(function: ast.FunctionDef, name: str, but: Sequence[ast.stmt]) -
 
 def is_read(name: str, statements: Sequence[ast.AST]) -> bool | None:
     """True if they may read it before they store it, False if they are sure to store it first, and else None."""
+    if statements and isinstance(statements[-1], Around):
+        return reads(statements[-1], name)
     for statement in statements:
         if isinstance(statement, ast.If) and not reads(statement.test, name):
             answers = {is_read(name, block) for block in (statement.body, statement.orelse)}

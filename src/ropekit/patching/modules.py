@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import collections
 import functools
 import inspect
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from types import CodeType, FunctionType, MethodType
 from typing import Any
 
@@ -39,6 +40,8 @@ class _Proof:
     code: CodeType
     options: PatchOptions
     patched: Patched
+    # A replica lives for one call, and would take its proof with it.
+    successors: collections.deque[_Proof] = field(default_factory=lambda: collections.deque(maxlen=MAX_PROOFS))
 
     def holds(self, module: nn.Module) -> bool:
         return type(module).forward is self.forward and bool(self.patched.holds(module))
@@ -124,7 +127,8 @@ def _proof_for(module: nn.Module, options: PatchOptions, may_search: bool = True
         return None
     if inner.__globals__.get("__name__", "").startswith("torch."):
         return None
-    found = next((each for each in [*_proofs] if each.options == options and each.holds(module)), None)
+    others = [each for each in [*_proofs] if each.options == options and each.forward is forward]
+    found = next((each for each in others if each.patched.is_alike(module)), None)
     if found is None and may_search:
         result = patched(forward, {inner.__code__.co_varnames[0]: module}, options)
         _proofs.add(found := _Proof(forward, inner, inner.__code__, options, result))
@@ -186,6 +190,8 @@ def _runnable(module: nn.Module) -> Callable[..., Any]:
             warn_slow(f"{type(module).__name__} has changed too often since ropekit.patch, or its forward was replaced")
             return own
         _warn_of_loss(type(module).__name__, proof.patched, new.patched)
+        if new not in proof.successors:
+            proof.successors.append(new)
         vars(module)[_MARK], proof = (new, *[each for each in proofs if each is not new]), new
     return proof.patched.copy or own
 

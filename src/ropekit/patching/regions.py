@@ -58,7 +58,8 @@ class Findings:
 @dataclass(frozen=True, eq=False)
 class Patched:
     copy: Callable[..., Any] | None  # None if no rotation was proved
-    holds: Callable[..., Any]  # of the roots: whether a new search would find the same
+    holds: Callable[..., Any]  # of the roots: whether the copy still does all that was found
+    is_alike: Callable[..., Any]  # of the roots: whether a new search would find the same
     findings: Findings
 
 
@@ -68,9 +69,12 @@ def patched(function: Any, roots: dict[str, Any], options: PatchOptions, depth: 
     copy = search.run()
     found = search.findings
     is_all = copy and not found.why_not_fused and found.projected == options.fuse_projection
+    holds, is_alike = [
+        search.guards.names.function([f"a_{name}" for name in roots], [*checking(checks), "return True"])
+        for checks in (search.rests_on, search.guards.all_checks)
+    ]
     # Where something stood in the way, a change to that may be worth a new search.
-    lines = [*checking(search.rests_on if is_all else search.guards.all_checks), "return True"]
-    return Patched(copy, search.guards.names.function([f"a_{name}" for name in roots], lines), search.findings)
+    return Patched(copy, holds if is_all else is_alike, is_alike, found)
 
 
 class _Search:
@@ -78,12 +82,14 @@ class _Search:
         self.outer, self.function = function, inspect.unwrap(function)
         self.roots, self.options, self.depth = roots, options, depth
         self.guards, self.findings = Guards(), Findings()
-        self.rests_on: dict[str, None] = {}  # the checks of what was taken
+        self.rests_on: dict[str, object] = {}  # the checks of what was taken
+        self.is_caught = False  # whether the function may go on after an error in the block at hand
         self.stops: dict[str, str] = {}  # by variable, what came after the norm that gave it; empty if nothing yet
 
     def run(self) -> Callable[..., Any] | None:
         code, names = self.function.__code__, self.guards.names
         self.guards.require(f"{names.of(self.function)}.__code__ is {names.of(code)}")
+        self.guards.require(f"{names.of(self.function)}.__defaults__ == {names.of(self.function.__defaults__)}")
         self.rests_on |= self.guards.checks
         try:
             self.editor = rewrite.Editor(source.parse(code, self.function.__globals__))
@@ -99,6 +105,7 @@ class _Search:
             return None
 
     def _tracer(self, recorder: Recorder) -> Tracer:
+        recorder.may_call_first = not self.is_caught  # After a call's error, the statements before it must have run.
         return ModelTracer(self.function, self.variables, self.roots, self.guards, recorder)
 
     def _block(self, block: list[ast.stmt], later: list[ast.AST]) -> None:
@@ -145,6 +152,8 @@ class _Search:
 
         def outputs(tracer: Tracer) -> Any:
             values = [tracer.load(tracer.scope, name) for name in names]
+            if not is_survey and _is_shared(values, set()):
+                raise Refused("gives a second name to a list, or to an object of the model")
             return tuple([each for each in values if not is_survey or nodes_in(each)])
 
         self.guards.set_aside({})
@@ -224,13 +233,16 @@ class _Search:
         if isinstance(statement, ast.If):
             test = self._evaluate(statement.test, ModelTracer.truth)
             blocks = blocks if test is None else [blocks[0] if test else blocks[1]]
-        else:  # A loop or a handler may go on at any of its statements.
-            later = [ast.Expr(ast.Tuple([statement, *later]))]  # type: ignore[list-item]
+        else:
+            later = [liveness.Around([statement, *later])]  # type: ignore[call-arg]
         for call in _own_calls(statement):
             if not self._follow(call) and _ROTATION.search(ast.unparse(call.func).rpartition(".")[2]):
                 self.findings.why_not_patched = self.findings.why_not_patched or f"{source.quoted(statement)} {reason}"
+        was_caught = self.is_caught
+        self.is_caught |= hasattr(statement, "handlers") or isinstance(statement, ast.With)
         for block in blocks:
             self._block(block, later)
+        self.is_caught = was_caught
 
     def _evaluate(self, node: ast.expr, then: Callable[[Tracer, Any], Any]) -> Any:
         """None unless state alone settles it."""
@@ -258,7 +270,8 @@ class _Search:
         helper = patched(function, {name: each.value for name, each in known.items()}, self.options, self.depth + 1)
         if helper.copy or helper.findings.why_not_patched:
             sources = ", ".join(each.source for each in known.values())
-            self.guards.require(f"{self.guards.names.of(helper.holds)}({sources})")
+            self.guards.checks[f"{self.guards.names.of(helper.holds)}({sources})"] = frozenset()
+            self.guards.all_checks[f"{self.guards.names.of(helper.is_alike)}({sources})"] = None
         for name, value in vars(helper.findings).items():
             if name != "absorbed":
                 setattr(self.findings, name, getattr(self.findings, name) or value)
@@ -269,6 +282,16 @@ class _Search:
             self.rests_on |= self.guards.checks
             self.editor.redirect(call, function, helper.copy)
         return helper.copy is not None
+
+
+def _is_shared(value: Any, seen: set[int]) -> bool:
+    """A region makes its outputs' containers anew, so a later write through another name would be lost."""
+    if type(value) not in (tuple, list, dict):
+        return isinstance(value, Known) and not isinstance(value.value, type)
+    if id(value) in seen and type(value) is not tuple:
+        return True
+    seen.add(id(value))
+    return any(_is_shared(each, seen) for each in (value.values() if type(value) is dict else value))
 
 
 def _calls_norm(statement: ast.stmt) -> bool:

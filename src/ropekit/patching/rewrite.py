@@ -11,7 +11,7 @@ A helper that holds a region is copied in the same way, and called in place of t
 from __future__ import annotations
 
 import ast
-import re
+import inspect
 import weakref
 from collections.abc import Callable, Sequence
 from copy import deepcopy
@@ -59,9 +59,13 @@ class Editor:
         segment = Segment([each.path for each in paths], sources, options).shared()
         lines = checking(guards.checks, f"{names.of(_changed)}()")
         for place, step in enumerate(prelude):
-            lines.append(f"p{place} = {names.call(step, {node: node.target for node in step.operands})}")
+            value = step.target if step.op == "input" else names.call(step, {n: n.target for n in step.operands})
+            lines.append(f"p{place} = {value}")
+            if checks := [check for check, stages in guards.checks.items() if place + 1 in stages]:
+                lines += checking(checks, f"{names.of(_changed_by_call)}()")
         lines.append(f"return {names.of(segment)}.run({', '.join(sources)})")
-        inputs = sorted({*re.findall(r"(?<![\w.'])a_(\w+)", "\n".join(lines))})
+        read = {node.id for node in ast.walk(ast.parse("\n".join(lines))) if isinstance(node, ast.Name)}
+        inputs = sorted(name[2:] for name in read if name.startswith("a_"))
         region = self._name(names.function([f"a_{name}" for name in inputs], lines))
         self.inputs.update(inputs)
         text = f"""
@@ -111,7 +115,9 @@ if ({_OUTPUTS} := {region}({", ".join(inputs)})) is not None:
         if unset:
             targets: Any = [ast.Name(name, ast.Store()) for name in unset]
             self.tree.body.insert(0, ast.copy_location(ast.Assign(targets, ast.Constant(None)), self.tree))
-        key = original, ast.dump(self.tree), *self.constants.values()
+        # The copy keeps these alive. The key must not, since they may hold the model.
+        held = inspect.unwrap(original).__defaults__, *self.constants.values()
+        key = weakref.ref(original), ast.dump(self.tree), *map(id, held)
         return _copies.get(key) or _copies.setdefault(key, _rebuilt(original, self.tree, self.constants))
 
 
@@ -138,15 +144,14 @@ def _rebuilt(function: Any, tree: ast.FunctionDef, constants: dict[str, Any]) ->
         code = source.compiled(tree, code, tuple(constants))
         closure = tuple([cells[name] for name in code.co_freevars])
     else:
-        holds = [cell == CellType(inner) if callable(getattr(cell, "cell_contents", 0)) else False for cell in closure]
+        holds = [cell != CellType() and cell.cell_contents is inner for cell in closure]
         if not isinstance(inner, FunctionType) or not any(holds):
             raise Refused(f"{function.__name__} has a decorator that cannot be copied")
         inner = _rebuilt(inner, tree, constants)
         closure = tuple([CellType(inner) if held else cell for cell, held in zip(closure, holds, strict=True)])
     copy: Any = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
     copy.__kwdefaults__, copy.__qualname__ = function.__kwdefaults__, function.__qualname__
-    if inner is not None:
-        copy.__wrapped__ = inner
+    copy.__dict__ = vars(function) if inner is None else vars(function) | {"__wrapped__": inner}
     return copy
 
 
@@ -167,6 +172,10 @@ def _redirection(function: FunctionType, copy: Callable[..., Any]) -> Callable[.
         return callee(*args, **kwargs)
 
     return _redirections.setdefault(id(copy), call)
+
+
+def _changed_by_call() -> None:
+    warn_unfused("a submodule changed what the next steps read, so it is called again; patch with fuse_norm=False")
 
 
 def _changed() -> None:

@@ -47,10 +47,11 @@ class Segment:
         self.by_shapes: dict[Any, Callable[..., Any]] = {}
         self.by_path: dict[Any, list[tuple[Lengths, Callable[..., Any]]]] = {}
         self.number = next(_numbers)
+        self.follows_calls = any(source.startswith("p") for source in inputs)  # Its statements would repeat them.
 
     def shared(self) -> Segment:
         """Equal layers are proved once."""
-        found = _segments.setdefault((self.replays, self.options), self)
+        found = _segments.setdefault((self.replays, self.follows_calls, self.options), self)
         _segments[found.number] = found
         return found
 
@@ -59,7 +60,7 @@ class Segment:
             return self._run_compiled(inputs)
         try:
             key = _key(inputs), _autocast("cuda"), _autocast("cpu")
-        except _NotInMemory:
+        except (_NotInMemory, RuntimeError):  # A sparse tensor has no strides.
             return self._run_first(inputs, None)
         if self.options.fuse_projection:
             key += _learns(inputs), choice.asked_for()  # type: ignore[assignment]
@@ -73,12 +74,19 @@ class Segment:
         return None
 
     def _run_first(self, inputs: tuple[Any, ...], key: Any) -> Any:
+        if not _is_plain(inputs):
+            warn_unfused("a patched model gets a tensor subclass or another object that only its own code handles")
+            return self._as_written(inputs)
         try:
-            if not _is_plain(inputs):
-                raise Refused("gets a tensor subclass or another object that only its own code handles")
             # Checkpointing compares this run with one that has nothing to prove.
             with torch.no_grad() if key else nullcontext(), private.modes_off() if key else nullcontext():
                 path, record = self._recorded(inputs)
+        except Refused as reason:
+            warn_unfused(f"a patched model {reason}")
+            return self._remember(key, self.replay)(*inputs)
+        except Exception:
+            return self._as_written(inputs)  # which raises it again, from the model's own line
+        try:
             fused = self._for_any_length(path, record, inputs, key) if key else self._fused(path, record, inputs, None)
             try:
                 outputs = fused(*inputs)
@@ -87,11 +95,18 @@ class Segment:
         except Refused as reason:
             warn_unfused(f"a patched model {reason}")
             outputs = (fused := self.replay)(*inputs)
+        self._remember(key, fused)
+        return outputs
+
+    def _as_written(self, inputs: tuple[Any, ...]) -> Any:
+        return self.replay(*inputs) if self.follows_calls else None
+
+    def _remember(self, key: Any, fused: Callable[..., Any]) -> Callable[..., Any]:
         if key is not None:
             if len(self.by_shapes) >= MAX_SHAPES:
                 self.by_shapes.pop(next(iter(self.by_shapes)), None)
             self.by_shapes[key] = fused
-        return outputs
+        return fused
 
     @functools.cached_property
     def _noting(self) -> list[Callable[..., Any]]:
@@ -109,7 +124,10 @@ class Segment:
             if (sizes := lengths.sizes_in(flat)) is not None:
                 return functools.partial(function, sizes)
         lengths = Lengths(flat, proved[0][0] if proved else None)
-        function = self._fused(path, lengths.opened(record), inputs, lengths)
+        try:
+            function = self._fused(path, lengths.opened(record), inputs, lengths)
+        except TypeError:  # What has changed is no size, but an axis, say.
+            function = self._fused(path, record, inputs, lengths := Lengths(flat, None))
         proved[:] = [(lengths, function), *proved[: MAX_PROOFS - 1]]
         return functools.partial(function, lengths.sizes)
 
@@ -128,14 +146,15 @@ class Segment:
 
     def _run_compiled(self, inputs: tuple[Any, ...]) -> Any:
         """Dynamo follows the model's own steps, for their guards and for the outputs that are no tensors."""
+        if not _is_plain(inputs):
+            return self._as_written(inputs)
         outputs = self.replay(*inputs)
-        if outputs is None or not _is_plain(inputs):
-            return outputs
-        return _with_tensors(outputs, [*_fused_tensors(self.number, *inputs)])
+        return None if outputs is None else _with_tensors(outputs, [*_fused_tensors(self.number, *inputs)])
 
 
 def _fused_tensors(number: int, *inputs: Any) -> list[Tensor]:
-    return [each for each in leaves(_segments[number].run(*inputs)) if isinstance(each, Tensor)]
+    outputs = _segments[number].run(*inputs) or _segments[number].replay(*inputs)
+    return [each for each in leaves(outputs) if isinstance(each, Tensor)]
 
 
 @functools.cache
@@ -146,6 +165,8 @@ def prepare_compiler() -> None:
 def _with_tensors(value: Any, tensors: list[Tensor]) -> Any:
     if type(value) in (tuple, list):
         return type(value)([_with_tensors(each, tensors) for each in value])
+    if type(value) is dict:
+        return {key: _with_tensors(each, tensors) for key, each in value.items()}
     return tensors.pop(0) if isinstance(value, Tensor) else value
 
 
@@ -159,11 +180,11 @@ def _key(values: Any) -> tuple[Any, ...]:
         kind = type(value)
         if kind in _IN_MEMORY and not value.is_nested:
             key += kind, value.shape, value.stride(), value.dtype, value.device
-        elif kind is tuple or kind is list or kind is torch.Size:
+        elif kind is list or isinstance(value, tuple):
             key += kind, _key(value)
         elif kind is dict:
             key += kind, _key(value), _key(value.values())
-        elif is_constant(value):
+        elif is_constant(value) or isinstance(value, int | float | str):
             key += kind, value
         else:
             raise _NotInMemory
@@ -171,10 +192,12 @@ def _key(values: Any) -> tuple[Any, ...]:
 
 
 def _is_plain(value: Any) -> bool:
-    if isinstance(value, (tuple, list, dict)):
+    if type(value) in (tuple, list, dict, torch.Size):
         return all([_is_plain(each) for each in (value.values() if isinstance(value, dict) else value)])
+    if isinstance(value, tuple):  # With names, which it would lose as a constant.
+        return all([isinstance(each, Tensor) and _is_plain(each) for each in value])
     if isinstance(value, Tensor):
-        return type(value) in private.PLAIN_TENSORS and not value.is_nested
+        return type(value) in private.PLAIN_TENSORS and not value.is_nested and value.layout == torch.strided
     return value is None or isinstance(value, (int, float, str, torch.SymInt, torch.dtype, torch.device))
 
 

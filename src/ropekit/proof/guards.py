@@ -36,13 +36,14 @@ def is_constant(value: Any) -> bool:
 class Guards:
     def __init__(self) -> None:
         self.names = Names()
-        self.checks: dict[str, None] = {}  # in order: each may rely on those before it
+        self.checks: dict[str, frozenset[int]] = {}  # with their stages. Each may rely on those before it.
+        self.stage = 0  # how many steps of the prelude come before the reads
         self.all_checks: dict[str, None] = {}  # also of reads that led to a refusal
 
     def require(self, check: str) -> None:
-        self.checks[check] = self.all_checks[check] = None
+        self.checks[check], self.all_checks[check] = self.checks.get(check, frozenset()) | {self.stage}, None
 
-    def set_aside(self, earlier: dict[str, None]) -> None:
+    def set_aside(self, earlier: dict[str, frozenset[int]]) -> None:
         """The reads since then led to a refusal. No proof rests on them, but a change may be worth a new one."""
         self.checks = earlier
 

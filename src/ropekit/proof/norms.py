@@ -25,12 +25,12 @@ class Norm(NamedTuple):
     weight_offset: float = 0.0
 
     def steps(self) -> list[Node]:
-        """Those that depend on x."""
-        found = {self.x: None}
-        for node in ancestors([self.result], lambda node: () if node is self.x else node.data):
-            if found.keys() & node.data:
-                found[node] = None
-        return [*found][1:]
+        """Those that depend on x, which the code may have computed more than once."""
+        found: list[Node] = []
+        for node in ancestors([self.result], lambda node: () if equal(node, self.x) else node.data):
+            if any(each in found or equal(each, self.x) for each in node.data):
+                found.append(node)
+        return found
 
 
 def casts_of(node: Any) -> list[Any]:
@@ -146,7 +146,8 @@ def checked(norm: Norm, record: Record, out_dtype: torch.dtype) -> Norm | None:
             return None
         if len(meta.shape) not in (1, 2) or not same(meta.shape, given.shape[-len(meta.shape) :]):
             return None
-    for node in norm.steps():
+    operands = (norm.x, norm.weight, norm.bias)
+    for node in ancestors([norm.result], lambda node: [n for n in node.data if not any(equal(n, o) for o in operands)]):
         meta = record[node]
         if meta.device != given.device or not (holds(meta.dtype, given.dtype) or meta.dtype == out_dtype):
             return None

@@ -10,9 +10,9 @@ from torch import Tensor
 
 from ..call.operands import FLOATS
 from . import Refused, allowed
-from .graph import Node, Path, Shape, Star, leaves, mapped
+from .graph import Node, Path, Shape, Star, leaves, mapped, nodes_in
 
-_SIZED_BY_VALUES = {"getitem", "repeat_interleave", "narrow", "where"} | allowed.RESHAPES | allowed.CUTS
+_SIZED_BY_VALUES = {"getitem", "repeat_interleave", "repeat", "tile", "where"} | allowed.RESHAPES | allowed.CUTS
 
 
 class Meta(NamedTuple):
@@ -61,11 +61,16 @@ class Record(dict[Node, Any]):
             self[new[node]] = self[node]
             if node.op in _SIZED_BY_VALUES and self._could_be_sized_by_values(new[node]):
                 raise Refused("makes a tensor whose size depends on another's values")
+        for node in nodes_in(path.outputs):
+            if node.op in ("input", "getitem") and node not in new and type(self[node]) in (list, dict):
+                raise Refused("gives a list another name")  # A constant in its place would be a copy.
         return Path([*new.values()], renewed(path.outputs))
 
     def _could_be_sized_by_values(self, node: Node) -> bool:
+        if node.op in ("where", "repeat_interleave") and len(node.args) == 1 and "repeats" not in node.kwargs:
+            return True
         if node.op == "where":
-            return len(node.args) == 1
+            return False
         if node.op != "getitem":
             return len(node.data) > 1
         parts = node.args[1] if isinstance(node.args[1], tuple) else (node.args[1],)
@@ -79,8 +84,7 @@ def recorded(path: Path, noting: Callable[..., Any], inputs: Sequence[Any]) -> R
     record = Record()
 
     def note(index: int, value: Any) -> None:
-        is_named = isinstance(value, tuple) and type(value) not in (tuple, torch.Size)
-        record[path.nodes[index]] = mapped(tuple(value) if is_named else value, _described)
+        record[path.nodes[index]] = mapped(value, _described)
 
     return None if noting(note, *inputs) is None else record
 
@@ -88,6 +92,8 @@ def recorded(path: Path, noting: Callable[..., Any], inputs: Sequence[Any]) -> R
 def _described(value: Any) -> Any:
     if type(value) is torch.Size:
         return Shape(value)
+    if isinstance(value, tuple):  # with names
+        return mapped(tuple(value), _described)
     return Meta(tuple(value.shape), value.stride(), value.dtype, value.device) if isinstance(value, Tensor) else value
 
 

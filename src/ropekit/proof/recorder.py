@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -38,7 +39,8 @@ class Recorder:
         self.statement = 0
         self.decisions = [*decisions]  # at the branches on values that only a call knows; True past these
         self.branches: list[Node] = []
-        self.prelude: list[Node] = []  # calls that could not be traced, and so run before the rest, and copies
+        self.prelude: list[Node] = []  # calls that could not be traced, and so run first, and what precedes them
+        self.may_call_first = True
         self._inputs: dict[str, Node] = {}
         self._replaced: dict[Node, Any] = {}
 
@@ -106,29 +108,58 @@ class Recorder:
             self._replaced[view] = self.emit("getitem", operator.getitem, (new, view.args[1])) if is_slice else _STALE
         return self.current(target)
 
+    @contextlib.contextmanager
+    def calls_in_place(self) -> Iterator[None]:
+        """No call inside moves to the prelude."""
+        before, self.may_call_first = self.may_call_first, False
+        try:
+            yield
+        finally:
+            self.may_call_first = before
+
     def attempt(self, trace: Callable[[], Any]) -> Any:
         """If it is refused, nothing of it stays but its branches, which then forbid a call in the prelude."""
-        before = len(self.nodes), dict(self._inputs), dict(self._replaced), len(self.prelude)
+        before = len(self.nodes), dict(self._inputs), dict(self._replaced)
         try:
-            return trace()
+            with self.calls_in_place():
+                return trace()
         except Refused:
-            del self.nodes[before[0] :], self.prelude[before[3] :]
-            self._inputs, self._replaced = before[1:3]
+            del self.nodes[before[0] :]
+            self._inputs, self._replaced = before[1:]
             raise
 
     def call_first(self, source: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Node | None:
         """Move an unknown call ahead of all traced steps, if it needs none. They get copies of what it could change."""
         args, kwargs = self.current((tuple(args), kwargs))
-        if self.branches or any(node.op != "input" for node in nodes_in((args, kwargs))):
+        given, linears = nodes_in((args, kwargs)), [node for node in self.nodes if _is_plain_linear(node)]
+        others = [node for node in self.nodes if node not in linears]
+        if (
+            self.branches
+            or not self.may_call_first
+            or any(type(each) in (list, dict) for each in (*args, *kwargs.values()))
+        ):
             return None
-        computed = [node for node in self.nodes if node.op in allowed.ALLOCATING and node.is_tensor]
-        args, kwargs = mapped((args, kwargs), _as_of_now)
-        for node in [node for node in ancestors(computed) if node.op == "input" and not node.kwargs]:
+        if any(node.op != "input" or any(node in each.data for each in others) for node in given):
+            return None
+        for state in [each for each in self._inputs if not each.isidentifier()]:  # The call may put another there.
+            self._run_first(self._inputs.pop(state), Node("input", state))
+        for node in linears:  # It would be dearer to copy their weights.
+            self._run_first(node, Node(node.op, node.target, *mapped((node.args, node.kwargs), _as_of_now)))
+        computed = [node for node in self.nodes if node.op in allowed.ALLOCATING]
+        for node in [node for node in ancestors(computed) if node.op == "input" and node not in self._replaced]:
             self._replaced[node] = self._added(Node("input", node.target, is_tensor=node.is_tensor))
-            self.prelude.append(Node("copy", copied, (_as_of_now(node),)))
-            node.target, node.kwargs = f"p{len(self.prelude) - 1}", {"is_copy": True}
-        self.prelude.append(Node("call", _call, (Node("input", source), *args), kwargs))
+            self._run_first(node, Node("copy", copied, (_as_of_now(node),)))
+        self.prelude.append(Node("call", _call, *mapped(((Node("input", source), *args), kwargs), _as_of_now)))
         return self.input(f"p{len(self.prelude) - 1}")
+
+    def _run_first(self, node: Node, step: Node) -> None:
+        """The node becomes the input that this step of the prelude gives."""
+        vars(node).update(vars(Node("input", f"p{len(self.prelude)}", (), {}, node.statement, node.is_tensor)))
+        self.prelude.append(step)
+
+
+def _is_plain_linear(node: Node) -> bool:
+    return node.op == "linear" and all(each.op == "input" for each in node.operands)
 
 
 def _call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:

@@ -10,7 +10,7 @@ import operator
 import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from types import FunctionType, MethodType, ModuleType
+from types import FunctionType, MethodDescriptorType, MethodType, ModuleType
 from typing import Any
 
 import torch
@@ -19,7 +19,7 @@ from torch import Tensor, nn
 
 from ..call import private
 from . import Refused, allowed, source
-from .graph import Node, mapped, nodes_in
+from .graph import Node, leaves, mapped, nodes_in
 from .guards import MISSING, Guards, Known, is_constant
 from .recorder import Raises, Recorder
 from .syntax import Closure, Interpreter, Scope
@@ -61,9 +61,12 @@ class Tracer(Interpreter):
         self.entered: list[tuple[str, int, int]] = []  # submodules: the source, and which nodes each made
         self.untraced: list[str] = []  # why each submodule is only called
         self.called: list[str] = []  # the names of the functions that were entered
-        self.scope = Scope(function, variables)
+        self.opaque: list[str] = []  # how the sources begin that those calls may have changed
+        self.scope, guards.stage = Scope(function, variables), 0
 
     def read(self, value: Any, origin: str) -> Any:
+        if is_constant(value) and origin.startswith(tuple(self.opaque)):
+            raise Refused(f"reads {name_of(origin)} after a call that may change it")
         found = self.guards.read(value, origin)
         return self.recorder.input(origin, is_tensor=True) if isinstance(value, Tensor) else found
 
@@ -84,9 +87,9 @@ class Tracer(Interpreter):
             binding, *others = scope.names.get(name, [None])
             if name in self.roots:
                 return self.read(self.roots[name], f"a_{name}")
-            if others or not isinstance(binding, ast.FunctionDef | ast.Import | ast.ImportFrom):
+            if others or not _is_timeless(binding):
                 return self.recorder.input(f"a_{name}")
-            self.run([binding], scope)  # Wherever that statement stands, it gives the same.
+            self.run([binding], scope)  # type: ignore[list-item]
         return scope.values[name]
 
     def imported(self, scope: Scope, node: ast.Import | ast.ImportFrom) -> dict[str, Any]:
@@ -116,8 +119,10 @@ class Tracer(Interpreter):
             return Bound(name, owner)
         if isinstance(owner, Super):
             classes = type(owner.owner.value).__mro__
-            home = next(each for each in classes[classes.index(owner.after) + 1 :] if name in vars(each))
-            return Bound(self.read(vars(home)[name], f"{self.guards.names.of(home)}.{name}"), owner.owner)
+            for home in classes[classes.index(owner.after) + 1 :]:
+                if name in vars(home):
+                    return Bound(self.read(vars(home)[name], f"{self.guards.names.of(home)}.{name}"), owner.owner)
+                self.guards.require(f"{name!r} not in {self.guards.names.of(home)}.__dict__")
         if not isinstance(owner, Known):
             if is_constant(owner) and is_constant(value := getattr(owner, name, MISSING)):
                 return value
@@ -129,8 +134,12 @@ class Tracer(Interpreter):
                 if hasattr(owner.value, "__dict__"):
                     self.guards.require(f"{name!r} not in {owner.source}.__dict__")
                 return Bound(self.read(member, origin), owner)
-            if isinstance(member, property | functools.cached_property) and name.isidentifier():
-                return self.call(self.read(getattr(member, "fget", None), f"{origin}.fget"), [owner], {}, self.scope)
+            if isinstance(member, property) and name.isidentifier():
+                return self.call(self.read(member.fget, f"{origin}.fget"), [owner], {}, self.scope)
+            if isinstance(getattr(type(member), "__get__", None), FunctionType):
+                raise Refused(f"reads {name}, which a descriptor computes")
+            if isinstance(member, MethodDescriptorType):  # Each read binds it anew, so no guard would ever hold.
+                raise Refused(f"uses .{name}")
         value, origin = self.guards.attribute(owner, name)
         if value is MISSING and default is MISSING:
             raise Refused(f"reads {name}, which {type(owner.value).__name__} does not have")
@@ -207,11 +216,15 @@ class Tracer(Interpreter):
         return values
 
     def within(self, context: Any, body: Sequence[ast.stmt], scope: Scope) -> None:
-        first = len(self.recorder.nodes)
-        if context is _NO_AUTOCAST:
-            self.run(body, scope)
-        if context is not _NO_AUTOCAST or any(n.op in allowed.AUTOCAST_CHANGES for n in self.recorder.nodes[first:]):
-            raise Refused("has a `with` block that changes what its steps do")
+        first, reason = len(self.recorder.nodes), Refused("has a `with` block that changes what its steps do")
+        if context is not _NO_AUTOCAST:
+            raise reason
+        try:
+            with self.recorder.calls_in_place():
+                self.run(body, scope)
+        finally:  # It may return from inside.
+            if any(node.op in allowed.AUTOCAST_CHANGES for node in self.recorder.nodes[first:]):
+                raise reason
 
     def call(self, callee: Any, args: list[Any], kwargs: dict[str, Any], scope: Scope) -> Any:
         if isinstance(callee, Closure):
@@ -279,6 +292,8 @@ class Tracer(Interpreter):
             return self.attribute(first, *args[1:])
         if function is isinstance and not isinstance(first, Node | Closure | Bound):
             return isinstance(first.value if isinstance(first, Known) else first, self.plain(args[1]))
+        if function is isinstance and {nn.Parameter, nn.Buffer} & {*leaves(self.plain(args[1]))}:
+            raise Refused("asks what kind of tensor it has")  # While PyTorch compiles, another kind stands in.
         if function is len and not isinstance(first, Node):
             return len(self.items(first))
         if function in (tuple, list) and isinstance(first, Node):
@@ -309,6 +324,8 @@ class Tracer(Interpreter):
             if (result := self.recorder.call_first(module.source, *self.plain((args, kwargs)))) is None:
                 raise Refused(f"calls {name_of(module.source)}, which {reason}") from None
             self.guards.set_aside(checks)
+            self.guards.stage = len(self.recorder.prelude)
+            self.opaque.append(f"{module.source}.")
         else:
             self.entered.append((module.source, first, len(self.recorder.nodes)))
         return result
@@ -321,6 +338,7 @@ class Tracer(Interpreter):
         )
         if is_intercepted or type(module.value).__call__ is not nn.Module.__call__:
             raise Refused(INTERCEPTED)
+        self.guards.require(" is ".join(f"{self.guards.names.of(c)}.__call__" for c in (type(module.value), nn.Module)))
         return self.call_forward(module, args, kwargs)
 
     def call_forward(self, module: Known, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -329,6 +347,13 @@ class Tracer(Interpreter):
             raise Refused("wraps other layers, as LoRA does")  # If it rotates, that is its own affair.
         forward = self.read(getattr(cls, "forward", None), f"{self.guards.names.of(cls)}.forward")
         return self.call(forward, [module, *args], kwargs, self.scope)
+
+
+def _is_timeless(binding: ast.AST | None) -> bool:
+    """Whether it gives the same wherever it stands."""
+    if isinstance(binding, ast.FunctionDef):
+        return all(isinstance(each, ast.Constant | None) for each in binding.args.defaults + binding.args.kw_defaults)
+    return isinstance(binding, ast.Import | ast.ImportFrom)
 
 
 def is_followed(function: FunctionType) -> bool:
@@ -346,6 +371,6 @@ def name_of(origin: str) -> str:
 
 
 def _unpacked(values: Any, count: int) -> tuple[Any, ...]:
-    if len(values) != count:
+    if len(values := tuple(values)) != count:
         raise ValueError(f"expected {count} values to unpack, got {len(values)}")
-    return tuple(values)
+    return values
