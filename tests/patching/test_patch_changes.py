@@ -500,9 +500,10 @@ def test_a_hook_changes_what_a_later_step_reads():
 
 def test_adapters_leave_the_norms_fused_and_copy_no_projection():
     model, _ = agree(lambda: Layer(wq=Opaque(), wv=Opaque()))
-    with mock.patch.object(torch.Tensor, "clone", autospec=True, side_effect=torch.clone) as clone:
+    copied = []
+    with mock.patch.object(torch.Tensor, "clone", lambda x: copied.append(x.shape) or torch.clone(x)):
         assert launches(model) == ["norm"]
-    assert model.wk.weight.shape not in [call.args[0].shape for call in clone.call_args_list]
+    assert model.wk.weight.shape not in copied
 
 
 class WithoutAutocast:
@@ -568,7 +569,7 @@ def test_a_decorator_keeps_state_on_the_function():
     def forward(self, x, cos, sin):
         return rotate(heads(x), cos, sin)
 
-    model, report = agree(lambda: having(Layer, counting(forward))())
+    _, report = agree(lambda: having(Layer, counting(forward))())
     assert (report.patched, forward.calls) == ([""], 3)
 
 

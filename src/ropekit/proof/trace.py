@@ -332,13 +332,10 @@ class Tracer(Interpreter):
 
     def call_module(self, module: Known, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """A subclass may know more about some modules."""
-        is_intercepted = private.is_intercepted(module.value)
-        self.guards.require(
-            f"{'not ' * (not is_intercepted)}{self.guards.names.of(private.is_intercepted)}({module.source})"
-        )
-        if is_intercepted or type(module.value).__call__ is not nn.Module.__call__:
+        is_plain = _calls_only_forward(module.value)
+        self.guards.require(f"{self.guards.names.of(_calls_only_forward)}({module.source}) is {is_plain}")
+        if not is_plain:
             raise Refused(INTERCEPTED)
-        self.guards.require(" is ".join(f"{self.guards.names.of(c)}.__call__" for c in (type(module.value), nn.Module)))
         return self.call_forward(module, args, kwargs)
 
     def call_forward(self, module: Known, args: list[Any], kwargs: dict[str, Any]) -> Any:
@@ -347,6 +344,10 @@ class Tracer(Interpreter):
             raise Refused("wraps other layers, as LoRA does")  # If it rotates, that is its own affair.
         forward = self.read(getattr(cls, "forward", None), f"{self.guards.names.of(cls)}.forward")
         return self.call(forward, [module, *args], kwargs, self.scope)
+
+
+def _calls_only_forward(module: nn.Module) -> bool:
+    return type(module).__call__ is nn.Module.__call__ and not private.is_intercepted(module)
 
 
 def _is_timeless(binding: ast.AST | None) -> bool:
