@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses.fake_tensor import FakeTensor
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch._subclasses.functional_tensor import FunctionalTensor, FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.nn.modules import module as every_module
@@ -48,6 +48,7 @@ _dispatch_mode = _find(torch, "_C._get_dispatch_mode")
 _FAKE = _find(torch, "_C._TorchDispatchModeKey.FAKE")
 _FUNCTIONAL = _find(torch, "_C._TorchDispatchModeKey.FUNCTIONAL")
 _dispatch_mode_at = _find(torch, "_C._get_dispatch_stack_at")
+assume = _find(torch, "_check")
 assert_async = _find(torch, "_assert_async")
 _is_view = _find(torch, "Tensor._is_view")
 _kind_of_view = _find(torch, "_C._autograd._get_creation_meta")
@@ -195,18 +196,9 @@ def needs_module_call(module: torch.nn.Module) -> bool:
     return "forward" in own or "_compiled_call_impl" in own or _Module.__call__ is not _MODULE_CALL or has_hooks(module)
 
 
-def shallow_copy(module: torch.nn.Module) -> Any:
-    """Past the class's own `__new__`, in which vLLM swaps classes, and its way of being pickled."""
-    twin = object.__new__(type(module))
-    vars(twin).update(vars(module))
-    return twin
-
-
-def with_tensors(module: torch.nn.Module, tensors: dict[str, Tensor]) -> Any:
-    """A shallow copy whose parameters and buffers are only these."""
-    twin = shallow_copy(module)
-    vars(twin).update(_parameters={**dict.fromkeys(module._parameters), **tensors}, _buffers={})
-    return twin
+def fake_mode(shapes: Any) -> FakeTensorMode:
+    """Under it, new tensors have shapes but no values."""
+    return FakeTensorMode(shape_env=shapes)
 
 
 def assume_constant_result(function: Any) -> Any:

@@ -57,7 +57,7 @@ def grouped(matches: Sequence[Match], record: Record) -> list[Launch]:
     return launches
 
 
-def _options(match: Match, record: Record) -> Options:
+def options_of(match: Match, record: Record) -> Options:
     formula, norm, dtype = match.rotation.formula, match.norm, record[match.result].dtype
     options = Options(
         rotary_dim=formula.rotary_dim,
@@ -78,9 +78,9 @@ def _options(match: Match, record: Record) -> Options:
 def _launch(record: Record, *sides: Match) -> Launch | None:
     """None if two do not fit in one."""
     q, k = sides[0], sides[-1]
-    options, (a, b) = _options(q, record), [record[side.rotation.x].shape for side in (q, k)]
+    options, (a, b) = options_of(q, record), [record[side.rotation.x].shape for side in (q, k)]
     if q is not k:
-        others = _options(k, record)._replace(q_start=options.q_start)
+        others = options_of(k, record)._replace(q_start=options.q_start)
         options = options._replace(k_start=others.k_start)
         x, y = record[q.x], record[k.x]
         if options != others or (x.dtype, x.device) != (y.dtype, y.device) or len(a) != len(b):

@@ -19,6 +19,7 @@ from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 from ..proof import Refused, source
+from ..proof.graph import Names
 from ..proof.guards import Guards, checking
 from ..proof.paths import Traced
 from .libraries import wrapped_for_hub_kernel
@@ -64,6 +65,12 @@ class Editor:
             if checks := [check for check, stages in guards.checks.items() if place + 1 in stages]:
                 lines += checking(checks, f"{names.of(_changed_by_call)}()")
         lines.append(f"return {names.of(segment)}.run({', '.join(sources)})")
+        self.replace(block, statements, outputs, lines, names)
+
+    def replace(
+        self, block: list[ast.stmt], statements: list[ast.stmt], outputs: Sequence[str], lines: list[str], names: Names
+    ) -> None:
+        """The lines, in which `a_x` is the variable x, return the outputs, or None to have the statements run."""
         read = {node.id for node in ast.walk(ast.parse("\n".join(lines))) if isinstance(node, ast.Name)}
         inputs = sorted(name[2:] for name in read if name.startswith("a_"))
         region = self._name(names.function([f"a_{name}" for name in inputs], lines))

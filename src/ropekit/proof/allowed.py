@@ -28,6 +28,7 @@ ARITHMETIC = _names("add sub mul div neg pow square sqrt rsqrt mean sum addcmul 
 # These run as they are, before or after it.
 _LIKE = _names("empty_like zeros_like ones_like")
 _OTHERS = _LIKE | _names("cos sin exp log tanh sigmoid abs clamp clip where polar outer index_select gather matmul")
+_OTHERS |= _names("floor ceil log1p")
 _MAY_ALIAS = _names("detach conj movedim mT T")
 
 ALLOCATING = COPIES | ARITHMETIC | _OTHERS  # The result shares no memory.
@@ -64,6 +65,7 @@ SYNTAX: dict[type, tuple[str, Callable[..., Any]]] = {
     ast.MatMult: ("matmul", operator.matmul),
     ast.FloorDiv: ("floordiv", operator.floordiv),
     ast.Mod: ("mod", operator.mod),
+    ast.BitAnd: ("and", operator.and_),
     ast.Eq: ("eq", operator.eq),
     ast.NotEq: ("ne", operator.ne),
     ast.Lt: ("lt", operator.lt),

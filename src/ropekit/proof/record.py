@@ -84,16 +84,16 @@ def recorded(path: Path, noting: Callable[..., Any], inputs: Sequence[Any]) -> R
     record = Record()
 
     def note(index: int, value: Any) -> None:
-        record[path.nodes[index]] = mapped(value, _described)
+        record[path.nodes[index]] = mapped(value, described)
 
     return None if noting(note, *inputs) is None else record
 
 
-def _described(value: Any) -> Any:
+def described(value: Any) -> Any:
     if type(value) is torch.Size:
         return Shape(value)
     if isinstance(value, tuple):  # with names
-        return mapped(tuple(value), _described)
+        return mapped(tuple(value), described)
     return Meta(tuple(value.shape), value.stride(), value.dtype, value.device) if isinstance(value, Tensor) else value
 
 

@@ -92,13 +92,16 @@ class Recorder:
         return rank
 
     def write(self, target: Node, value: Any, index: Any = ...) -> Node:
-        """`target[index] = value`, for a tensor that the trace allocated, or a slice of one."""
+        """`target[index] = value`, for a tensor that the trace allocated, or a reshape or slice of one."""
         base = target = self.current(target)
         if target.op == "getitem" and index is ... and _is_slicing(target.args[1]):
             base, index = target.args
-        if not (isinstance(base, Node) and base.is_tensor and base.op in allowed.ALLOCATING):
+        made = base
+        while isinstance(made, Node) and made.op in allowed.RESHAPES:
+            made = made.args[0]
+        if not (isinstance(made, Node) and made.is_tensor and made.op in allowed.ALLOCATING):
             raise Refused("writes to a tensor that it did not make")
-        views = {base}
+        views = {made}
         for node in self.nodes:
             if node.op not in allowed.ALLOCATING and views.intersection(node.data):
                 views.add(node)

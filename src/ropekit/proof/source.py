@@ -8,18 +8,25 @@ import collections
 import dis
 import functools
 import linecache
+import weakref
 from types import CodeType
 from typing import Any
 
 from . import Refused
 
 Definition = ast.FunctionDef | ast.Lambda
+_made_from: weakref.WeakKeyDictionary[CodeType, Definition] = weakref.WeakKeyDictionary()
+
+
+def remember(code: CodeType, tree: Definition) -> None:
+    """For code that was compiled from a tree, and so has no file."""
+    _made_from[code] = tree
 
 
 def parse(code: CodeType, namespace: dict[str, Any]) -> Definition:
     """The tree is shared: copy it to change it."""
     linecache.checkcache(code.co_filename)
-    tree = _verified(code, "".join(linecache.getlines(code.co_filename, namespace)))
+    tree = _made_from.get(code) or _verified(code, "".join(linecache.getlines(code.co_filename, namespace)))
     if tree is None:
         raise Refused(f"the source of {code.co_name} is missing, or is not that of the running code")
     return tree

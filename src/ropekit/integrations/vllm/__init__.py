@@ -1,7 +1,4 @@
-"""A vLLM plugin: with ROPEKIT_VLLM=1, all between a layer's qkv projection and its attention is one launch.
-
-docs/vllm.md follows the mechanism from end to end, and says which file does what.
-"""
+"""A vLLM plugin: with ROPEKIT_VLLM=1, all between a layer's qkv projection and its attention is one launch."""
 
 from __future__ import annotations
 
@@ -12,13 +9,11 @@ __all__ = ["register"]
 
 def register() -> None:
     """The entry point, which vLLM calls in each of its processes. It does nothing unless ROPEKIT_VLLM is 1."""
-    if not _switch("ROPEKIT_VLLM", default=False):
-        return
-    projects = _switch("ROPEKIT_VLLM_PROJECTION", default=True)
-    from . import engine, rope_layers
+    if _switch("ROPEKIT_VLLM", default=False):
+        projects = _switch("ROPEKIT_VLLM_PROJECTION", default=True)
+        from .engine import watch_workers
 
-    if engine.watch_workers(projects):
-        globals().update(rope_layers.replace())  # where pickle looks for them
+        watch_workers(projects)
 
 
 def _switch(name: str, default: bool) -> bool:

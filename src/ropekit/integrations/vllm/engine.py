@@ -2,49 +2,56 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
-import logging
+import os
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import nn
 
 from ...call.private import MISSING
-from ...patching.probing import Unrecognised
 from ...plans import choice
-from . import private, rope_layers
-from .proof import prove
+from ...proof import Refused
+from . import private
+from .private import logger
 
-logger = logging.getLogger(private.LOGGER)
+if TYPE_CHECKING:
+    from .forward import Fusion
 
 
-def watch_workers(projects: bool) -> bool:
-    """Returns whether this vLLM lets the plugin do so."""
-    if problem := private.missing(private.NEEDED_AT_START):
-        logger.warning("ropekit fused no attention layer: %s", problem)
-        return False
+def watch_workers(projects: bool) -> None:
+    try:
+        private.require(private.NEEDED_AT_START)
+    except Refused as reason:
+        logger.warning("ropekit fused no attention layer: %s", reason)
+        return
     private.add_setting("ROPEKIT_VLLM", "1")
     private.add_setting("ROPEKIT_VLLM_PROJECTION", str(int(projects)))
+    for name in os.environ.keys() & {"ROPEKIT_PDL", "ROPEKIT_BACKEND", "ROPEKIT_CHECK"}:
+        private.add_setting(name, os.environ[name])
     private.wrap_model_loading(functools.partial(load_and_fuse, projects))
-    return True
 
 
 def load_and_fuse(projects: bool, worker: Any, load_model: Callable[..., None], *args: Any, **kwargs: Any) -> None:
-    with rope_layers.withheld():
-        load_model(*args, **kwargs)
+    config, device = worker.vllm_config, worker.device
+    with contextlib.suppress(ImportError, AttributeError):  # The log then says that a forward's source is missing.
+        private.keep_rewritten_source(config)
+    load_model(*args, **kwargs)
     try:
-        if problem := private.mismatch() or _missing_kernel(worker.device):
-            raise Unrecognised(problem)
-        from . import operators  # It imports the names that have just been found.
-
-        private.split_as_the_cache_write(worker.vllm_config, operators.PROLOGUE)
-        fusions, reasons = _fuse(worker.get_model(), worker.vllm_config, projects)
+        private.require(private.NAMES)
+        if MISSING:
+            raise Refused(f"this torch lacks {', '.join(MISSING)}")
+        if problem := choice.unavailable(choice.asked_for() or choice.default_for(device), device):
+            raise Refused(problem)  # ropekit's plain PyTorch would be slower than vLLM's own code.
+        fusions, reasons = _fuse(worker.get_model(), config, device, projects)
     except Exception as error:
         logger.warning("ropekit fused no attention layer: %s", _reason(error))
         return
     # A graph in vLLM's compile cache must not serve an engine in which other layers are fused, or in another way.
-    outcome = [(name, each.proof.parts, each.q_dtype, each.projects) for name, each in fusions.items()]
+    outcome = [(name, fusion.variants) for name, fusion in fusions.items()]
     private.add_setting("ROPEKIT_VLLM_OUTCOME", hashlib.sha256(repr(outcome).encode()).hexdigest())
     logger.info(
         "ropekit fused %d of %d attention layers, %d of them with their qkv projection",
@@ -57,34 +64,42 @@ def load_and_fuse(projects: bool, worker: Any, load_model: Callable[..., None], 
         logger.warning("ropekit left %s%s to vLLM: %s", names[0], others, reason)
 
 
-def _fuse(model: nn.Module, config: Any, projects: bool) -> tuple[dict[str, Any], dict[str, list[str]]]:
+@torch.no_grad()
+def _fuse(
+    model: nn.Module, config: Any, device: torch.device, projects: bool
+) -> tuple[dict[str, Fusion], dict[str, list[str]]]:
     """Each fused attention layer's `Fusion` by its name, and the other layers' names by reason."""
-    from .forward import install
+    from . import check, forward, operators  # They import the names that have just been found.
 
-    holders = {layer: module for module in model.modules() for layer in module.children()}
-    counts = {len(buffer) for name, buffer in model.named_buffers() if name.endswith("inv_freq")}
-    table_widths = sorted({*counts, *(2 * count for count in counts)}, reverse=True)
-    fusions = {}
+    private.split_as_the_cache_write(config, operators.PROLOGUE)
+    holders = {layer: (module, name) for module in model.modules() for name, layer in module.named_children()}
+    tables = forward.table_forms(model, config.model_config.dtype, device)
+    checked: dict[Any, list[Fusion]] = {}
+    fusions: dict[str, Fusion] = {}
     reasons: dict[str, list[str]] = {}
     for name, layer in private.attention_layers(config).items():
         try:
+            layout = private.layout_of(layer, config)
             if layer not in holders:
-                raise Unrecognised("it is outside the main model, as a draft model's layers are")
-            if problem := private.obstacle(layer, config):
-                raise Unrecognised(problem)
-            fusions[name] = install(holders[layer], prove(holders[layer], layer, table_widths), projects)
-        except Exception as error:  # The layer has not been changed.
+                raise Refused("it is outside the main model, as a draft model's layers are")
+            if private.FLASHINFER in layout.backends and os.environ.get("ROPEKIT_PDL") != "1":
+                os.environ["ROPEKIT_PDL"] = "0"  # Some of its kernels read the cache before they wait for ours.
+            module, attribute = holders[layer]
+            kind = forward.own_forward(module), attribute, layout, *map(private.as_linear, module.modules())
+            known = next((each for each in checked.setdefault(kind, []) if each.holds(module)), None)
+            hidden = config.model_config.get_hidden_size()
+            fusion = known or forward.fusion_for(module, layer, layout, hidden, tables, device, projects)
+            vars(layer)["ropekit_settings"] = [variant.settings for variant in fusion.variants]
+            if known is None:
+                check.check(module, layer, fusion, config, device)
+                checked[kind].append(fusion)
+            forward.install(module, fusion)
+            fusions[name] = fusion
+        except Exception as error:
             logger.debug("ropekit cannot fuse %s", name, exc_info=True)
             reasons.setdefault(_reason(error), []).append(name)
     return fusions, reasons
 
 
-def _missing_kernel(device: Any) -> str | None:
-    """ropekit's plain PyTorch would be slower than vLLM's own code."""
-    if MISSING:
-        return f"this torch lacks {', '.join(MISSING)}"
-    return choice.unavailable(choice.asked_for() or choice.default_for(device), device)
-
-
 def _reason(error: Exception) -> str:
-    return str(error) if isinstance(error, Unrecognised) else f"looking into it raised {error!r}"
+    return str(error) if isinstance(error, Refused) else f"looking into it raised {error!r}"

@@ -1,30 +1,63 @@
-"""What a fused forward's graph holds. vLLM traces once for all token counts, so whatever depends on them is in here.
+"""What a fused forward runs. vLLM traces once for all token counts, so whatever depends on them is in an operator."""
 
-Neither operator writes to an argument, which leaves the compiler no copies to add.
-"""
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
+from ...call.description import Call, Options
+from ...proof.tables import View
 from ...torch_ops.operators import LIBRARY
-from ...torch_ops.projection import kernel_wins
+from ...torch_ops.projection import Cut, projecting
 from ...torch_ops.router import run
-from .private import LayerName, attention_context, decode_layer_name, scales
-from .prologue import describe, variant
+from . import private
+from .private import LayerName, Layout, attend, attend_to_latent, attention_context, decode_layer_name
+from .private import encode_layer_name as encoded
 
 PROLOGUE = "ropekit::vllm_prologue"
 
 
-def prologue_projects(hidden: Tensor, matrix: Tensor, bias: Tensor | None, head_size: int) -> bool:
-    return kernel_wins(hidden, (matrix,), (bias,), head_size, (), packed=True)
+class Settings(NamedTuple):
+    """Of a launch. Its tensors are those of the `Call` that `names` lists, and then `hidden`, the matrix and its bias."""
+
+    layout: Layout
+    options: Options
+    names: tuple[str, ...]
+    cos: View
+    sin: View
+    cuts: tuple[Cut, ...] = ()  # of the matrix, for q, k and v
+    most_projected: int = 0  # tokens
 
 
-def _project(hidden: Tensor, matrix: Tensor, bias: Tensor | None, head_size: int) -> Tensor:
+def project(hidden: Tensor, linear: nn.Module, most_projected: int) -> Tensor:
+    return torch.ops.ropekit.vllm_project.default(hidden, linear.weight, linear.bias, most_projected)
+
+
+def prologue(layer: Any, settings: Settings, variant: int, *tensors: Tensor | None) -> tuple[Any, ...]:
+    """Attention's q, k and v, and room for its result. Only MLA reads k and v from elsewhere than the cache."""
+    layout, q = settings.layout, tensors[0]
+    assert q is not None
+    # Buffers from the compiled piece before have fixed addresses, which a CUDA graph of the next one needs.
+    output, q_out = q.new_empty(q.shape[0], *layout.output), q.new_empty(q.shape, dtype=layout.q_dtype)
+    k = latent = None
+    if layout.is_latent:
+        k, latent = q.new_empty(q.shape[0], *layout.heads[1]), q.new_empty(q.shape[0], layout.heads[2][1])
+    torch.ops.ropekit.vllm_prologue.default(q_out, k, latent, [*tensors], variant, encoded(layer.layer_name))
+    return q_out, k, latent, output
+
+
+def attention(layer: Any, q: Tensor, k: Tensor | None, latent: Tensor | None, output: Tensor) -> Tensor:
+    if latent is None:
+        attend(q, None, None, output, encoded(layer.layer_name))
+    else:
+        attend_to_latent(q, latent, k, output, encoded(layer.layer_name))
+    return output
+
+
+def _project(hidden: Tensor, matrix: Tensor, bias: Tensor | None, most_projected: int) -> Tensor:
     """qkv, or only its shape where the prologue will project. Apart from that, it stays in a piece's CUDA graph."""
-    if prologue_projects(hidden, matrix, bias, head_size):
-        return _fake_project(hidden, matrix)
-    return F.linear(hidden, matrix, bias)
+    return _fake_project(hidden, matrix) if hidden.shape[-2] <= most_projected else F.linear(hidden, matrix, bias)
 
 
 def _fake_project(hidden: Tensor, matrix: Tensor, *_: object) -> Tensor:
@@ -32,44 +65,53 @@ def _fake_project(hidden: Tensor, matrix: Tensor, *_: object) -> Tensor:
 
 
 def _prologue(
-    qkv: Tensor,
-    heads: int,
-    head_size: int,
-    dtype: torch.dtype,
-    first: Tensor,
-    second: Tensor,
-    q_weight: Tensor | None,
-    k_weight: Tensor | None,
-    hidden: Tensor | None,
-    matrix: Tensor | None,
-    bias: Tensor | None,
-    layer_name: LayerName,
-) -> Tensor:
-    """q for attention. Like vLLM's own cache write, it finds the cache and the slots by the layer's name."""
-    _, layer, cache, slots = attention_context(decode_layer_name(layer_name))
-    q = _fake_prologue(qkv, heads, head_size, dtype)
+    q: Tensor, k: Tensor | None, v: Tensor | None, tensors: list[Tensor | None], variant: int, name: LayerName
+) -> None:
+    """Like vLLM's own cache write, it finds the cache and the slots by the layer's name."""
+    _, layer, cache, slots = attention_context(decode_layer_name(name))
+    settings, tokens = layer.ropekit_settings[variant], q.shape[0]
+    layout = settings.layout
     if not cache.numel():  # vLLM is measuring its memory, and attention reads nothing.
-        return q
-    tokens = q.shape[0]
+        return
     if slots is None:
-        slots = qkv.new_full((tokens,), -1, dtype=torch.int64)
+        slots = q.new_full((tokens,), -1, dtype=torch.int64)
     elif slots.shape[0] != tokens:  # The other tokens pad a CUDA graph's batch.
         slots = F.pad(slots, (0, tokens - slots.shape[0]), value=-1)
-    q_scale, k_scale, v_scale = scales(layer)
-    if q_scale is not None and q_scale.numel() not in (1, heads):  # vLLM has one for each head of k.
-        q_scale = q_scale.repeat_interleave(heads // q_scale.numel())
-    tensors = (qkv, q, first, second, q_weight, k_weight, cache, slots, q_scale, k_scale, v_scale)
-    projects = hidden is not None and matrix is not None and prologue_projects(hidden, matrix, bias, head_size)
-    form = layer.ropekit_forms[variant(first)]
-    run(describe, (form,), (*tensors, hidden, matrix, bias) if projects else tensors)
-    return q
+    q_scale, k_scale, v_scale = private.scales(layer, layout.is_latent)
+    if layout.q_dtype is layout.dtype:
+        q_scale = None
+    elif q_scale is not None and q_scale.numel() > 1:  # vLLM has one for each head of k.
+        q_scale = q_scale.repeat_interleave(q.shape[1] // q_scale.numel())
+    if tokens > settings.most_projected:
+        tensors = tensors[: len(settings.names)]
+    run(_describe, (settings,), (q, k, v, q_scale, cache, slots, k_scale, v_scale, *tensors))
 
 
-def _fake_prologue(qkv: Tensor, heads: int, head_size: int, dtype: torch.dtype, *_: object) -> Tensor:
-    return qkv.new_empty(qkv.shape[-2], heads, head_size, dtype=dtype)
+def _describe(settings: Settings, q: Tensor, k: Any, v: Any, q_scale: Any, cache: Tensor, *tensors: Any) -> Call:
+    (slots, k_scale, v_scale, *tensors), layout = tensors, settings.layout  # type: ignore[assignment]
+    call = Call(settings.options, q_out=q, q_out_scale=q_scale, **dict(zip(settings.names, tensors, strict=False)))
+    call = call._replace(
+        cos=settings.cos.of(call.cos, 0).flatten(0, -2), sin=settings.sin.of(call.sin, 0).flatten(0, -2)
+    )
+    if call.k is None:
+        return call
+    if cache.dtype != layout.cache_dtype:  # vLLM holds FP8 as bytes.
+        cache = cache.view(layout.cache_dtype)
+    if layout.is_latent:
+        v_cache, k_cache = cache.unsqueeze(2).split([v.shape[-1], k.shape[-1]], -1)
+        call = call._replace(k_out=k, v_out=v.unsqueeze(1))
+    else:
+        k_cache, v_cache = cache.transpose(1, 2).split(q.shape[-1], -1)
+    call = call._replace(k_cache=k_cache, v_cache=v_cache, slots=slots, k_scale=k_scale, v_scale=v_scale)
+    if len(tensors) == len(settings.names):
+        return call
+    hidden, matrix, bias = tensors[-3:]
+    parts = [[None if each is None else cut.of(each) for cut in settings.cuts] for each in (matrix, bias)]
+    return projecting(call, hidden.flatten(0, -2), *map(tuple, parts), packed=True)
 
 
-for _name, _real, _fake in (("vllm_project", _project, _fake_project), ("vllm_prologue", _prologue, _fake_prologue)):
-    LIBRARY.define(_name + torch.library.infer_schema(_real, mutates_args=()))  # type: ignore[arg-type]
+LIBRARY.define("vllm_project" + torch.library.infer_schema(_project, mutates_args=()))
+LIBRARY.define("vllm_prologue" + torch.library.infer_schema(_prologue, mutates_args=("q", "k", "v")))
+for _name, _real, _fake in (("vllm_project", _project, _fake_project), ("vllm_prologue", _prologue, lambda *_: None)):
     LIBRARY.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ropekit::{_name}", _fake, lib=LIBRARY)  # type: ignore[arg-type]

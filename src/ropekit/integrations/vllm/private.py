@@ -1,27 +1,43 @@
-"""Every private name of vLLM that the plugin uses.
+"""The private names of vLLM that the plugin uses, and what it reads from vLLM's layers.
 
-Each is imported on first use: vLLM loads plugins early, and in processes that must not import its layers.
+Each name is imported on first use: vLLM loads plugins early, and in processes that must not import its layers.
 """
 
 from __future__ import annotations
 
+import ast
 import functools
+import logging
 import pkgutil
+import re
 from collections.abc import Callable, Iterable
+from types import CodeType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-RELEASE = "0.35"  # whose attention layer and cache writes the fused forward stands in for
-LOGGER = "vllm.plugins.ropekit"  # Only loggers below vLLM's show by default.
+from ...proof import Refused, source
 
-_LAYERS = "vllm.model_executor.layers"
-_NAMES = {
+logger = logging.getLogger("vllm.plugins.ropekit")  # Only loggers below vLLM's show by default.
+
+_LAYERS, _BACKENDS = "vllm.model_executor.layers", "vllm.v1.attention.backends"
+NEEDED_AT_START = {
+    "WorkerBase": "vllm.v1.worker.worker_base:WorkerBase",
+    "settings": "vllm.envs:environment_variables",
+}
+NAMES = NEEDED_AT_START | {
     "Attention": f"{_LAYERS}.attention.attention:Attention",
     "MLAAttention": f"{_LAYERS}.attention:MLAAttention",
+    "AttentionLayerBase": f"{_LAYERS}.attention_layer_base:AttentionLayerBase",
+    "MambaBase": f"{_LAYERS}.mamba.abstract:MambaBase",
     "attention_context": f"{_LAYERS}.attention.attention:get_attention_context",
+    "forward_context": "vllm.forward_context:set_forward_context",
     "attend": "torch:ops.vllm.unified_attention_with_output",
+    "attend_to_latent": "torch:ops.vllm.unified_mla_attention_with_output",
+    "write_latent": "vllm.v1.attention.backend:MLAAttentionImpl.do_kv_cache_update",
+    "CustomOp": "vllm.model_executor.custom_op:CustomOp",
+    "IrOp": "vllm.ir.op:IrOp",
     "LinearBase": f"{_LAYERS}.linear:LinearBase",
     "ColumnParallelLinear": f"{_LAYERS}.linear:ColumnParallelLinear",
     "UnquantizedLinearMethod": f"{_LAYERS}.linear:UnquantizedLinearMethod",
@@ -30,57 +46,35 @@ _NAMES = {
     "LayerName": "vllm.utils.torch_utils:LayerNameType",
     "encode_layer_name": "vllm.utils.torch_utils:_encode_layer_name",
     "decode_layer_name": "vllm.utils.torch_utils:_resolve_layer_name",
-    "WorkerBase": "vllm.v1.worker.worker_base:WorkerBase",
-    "replaced_layers": "vllm.model_executor.custom_op:op_registry_oot",
-    "settings": "vllm.envs:environment_variables",
+    "platform": "vllm.platforms:current_platform",
+    "envs": "vllm.envs",
 }
-NEEDED_AT_START = ("WorkerBase", "replaced_layers", "settings")
-ROPE_PACKAGE = f"{_LAYERS}.rotary_embedding"
-_CACHE_WRITE = "vllm::unified_kv_cache_update"
+FLASHINFER = f"{_BACKENDS}.flashinfer.FlashInferImpl"
 # They keep k beside v, as [pages, heads, page_size, 2 * head_size], and read both from there alone.
-_BACKENDS = (
-    "vllm.v1.attention.backends.flash_attn.FlashAttentionImpl",
-    "vllm.v1.attention.backends.triton_attn.TritonAttentionImpl",
+KNOWN_BACKENDS = (
+    f"{_BACKENDS}.flash_attn.FlashAttentionImpl",
+    f"{_BACKENDS}.triton_attn.TritonAttentionImpl",
+    FLASHINFER,
 )
 _FP8_CACHES = ("fp8", "fp8_e4m3")
-_WEIGHT_OFFSETS = {
-    f"{_LAYERS}.layernorm.RMSNorm": 0.0,
-    f"{_LAYERS}.layernorm.GemmaRMSNorm": 1.0,
-    "vllm.model_executor.models.transformers.fusers.rms_norm.TPAwareRMSNorm": 0.0,
-    "vllm.model_executor.models.transformers.fusers.rms_norm.TPAwareGemmaRMSNorm": 1.0,
-}
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _NAMES:
+    if name not in NAMES:
         raise AttributeError(name)
     return _find(name)
 
 
 def _find(name: str) -> Any:
-    return pkgutil.resolve_name(_NAMES[name])
+    return pkgutil.resolve_name(NAMES[name])
 
 
-def class_path(instance: object) -> str:
-    return f"{type(instance).__module__}.{type(instance).__name__}"
-
-
-def mismatch() -> str | None:
-    """How this vLLM differs from the one that the plugin knows, if it does."""
-    import vllm
-
-    if not vllm.__version__.startswith(f"{RELEASE}."):
-        return f"this is vLLM {vllm.__version__}, and ropekit knows the attention layer of {RELEASE}"
-    return missing(_NAMES)
-
-
-def missing(names: Iterable[str]) -> str | None:
+def require(names: Iterable[str]) -> None:
     for name in names:
         try:
             _find(name)
         except (ImportError, AttributeError):
-            return f"this vLLM has no {_NAMES[name].replace(':', '.')}"
-    return None
+            raise Refused(f"this vLLM has no {NAMES[name].replace(':', '.')}") from None
 
 
 def add_setting(name: str, value: str) -> None:
@@ -102,78 +96,95 @@ def wrap_model_loading(wrapper: Callable[..., None]) -> None:
     base.__init__ = initialise
 
 
+def keep_rewritten_source(config: Any) -> None:
+    """The Transformers backend edits a forward's syntax tree and compiles that. No file has the result."""
+
+    def remembering(tree: Any, *args: Any, **kwargs: Any) -> CodeType:
+        code = compile(tree, *args, dont_inherit=True, **kwargs)
+        if isinstance(tree, ast.Module) and len(tree.body) == 1 and isinstance(tree.body[0], ast.FunctionDef):
+            source.remember([each for each in code.co_consts if isinstance(each, CodeType)][-1], tree.body[0])
+        return code
+
+    if config.model_config.using_transformers_backend():
+        vars(pkgutil.resolve_name("vllm.model_executor.models.transformers.fx_utils"))["compile"] = remembering
+
+
 def attention_layers(config: Any) -> dict[str, nn.Module]:
-    kinds = _find("Attention"), _find("MLAAttention")
-    layers = config.compilation_config.static_forward_context
-    return {name: layer for name, layer in layers.items() if isinstance(layer, kinds)}
+    """Recurrent layers, and the caches of indexers and the like, have the same base class."""
+    return {
+        name: layer
+        for name, layer in config.compilation_config.static_forward_context.items()
+        if isinstance(layer, _find("AttentionLayerBase"))
+        and not (isinstance(layer, _find("MambaBase")) or re.search("(Cache|State)$", type(layer).__name__))
+    }
 
 
 def split_as_the_cache_write(config: Any, operator: str) -> None:
     """Where vLLM keeps its cache write out of the compiled pieces, this operator stays out too."""
     splitting = config.compilation_config.splitting_ops or []
-    if _CACHE_WRITE in splitting and operator not in splitting:
+    if "vllm::unified_kv_cache_update" in splitting and operator not in splitting:
         splitting.append(operator)
 
 
-def obstacle(layer: Any, config: Any) -> str | None:
-    """Why ropekit cannot write this attention layer's cache, if it cannot."""
-    parallel = config.parallel_config
-    if type(layer) is not _find("Attention"):
-        return f"it is a {type(layer).__name__}"
-    if class_path(layer.impl) not in _BACKENDS or layer.attn_backend.forward_includes_kv_cache_update:
-        return f"its backend is {layer.attn_backend.get_name()}, not FlashAttention or Triton attention"
-    if layer.attn_type != "decoder" or layer.kv_cache_update_bypass or layer.head_size_v != layer.head_size:
-        return "it does not write k and v to its cache in the usual way"
-    if layer.kv_sharing_target_layer_name is not None:
-        return "it shares another layer's cache"
+class Layout(NamedTuple):
+    """What the launch must know of an attention layer. With MLA, v is the latent."""
+
+    heads: tuple[tuple[int, int], ...]  # how many of which size, for q, k and v; for q alone if it writes no cache
+    output: tuple[int, ...]  # the shape of a token's result
+    dtype: torch.dtype
+    q_dtype: torch.dtype  # as attention takes it
+    cache_dtype: torch.dtype
+    is_latent: bool
+    backends: tuple[str, ...]
+
+
+def layout_of(layer: Any, config: Any) -> Layout:
+    """Refuses a layer whose cache ropekit cannot write."""
+    is_latent, parallel = isinstance(layer, _find("MLAAttention")), config.parallel_config
+    if not is_latent and not isinstance(layer, _find("Attention")):
+        raise Refused(f"it is a {type(layer).__name__}")
+    dtype, impl = getattr(layer, "dtype", config.model_config.dtype), layer.impl
+    backends = tuple([f"{type(each).__module__}.{type(each).__name__}" for each in impl.get_impl_variants()])
     if parallel.decode_context_parallel_size > 1 or parallel.prefill_context_parallel_size > 1:
-        return "context parallelism is on"
-    if layer.kv_cache_dtype not in ("auto", str(layer.dtype).removeprefix("torch."), *_FP8_CACHES):
-        return f"its cache's format is {layer.kv_cache_dtype}"
-    if any(scale is not None and scale.numel() not in (1, layer.num_kv_heads) for scale in scales(layer)):
-        return "its FP8 scales are neither one for all heads nor one for each"
-    return None
+        raise Refused("context parallelism is on")
+    if layer.kv_cache_dtype not in ("auto", str(dtype).removeprefix("torch."), *_FP8_CACHES):
+        raise Refused(f"its cache's format is {layer.kv_cache_dtype}")
+    if any(scale is not None and scale.numel() not in (1, layer.num_kv_heads) for scale in scales(layer, is_latent)):
+        raise Refused("its FP8 scales are neither one for all heads nor one for each")
+    if is_latent:
+        if layer.use_sparse or layer.hisparse_cache is not None:
+            raise Refused("it has a sparse indexer")
+        is_known = type(impl).do_kv_cache_update is _find("write_latent") and getattr(layer, "writes_kv_cache", True)
+        heads = [(layer.num_heads, layer.qk_head_dim), (1, layer.qk_rope_head_dim), (1, layer.kv_lora_rank)]
+    else:
+        if not {*backends} <= {*KNOWN_BACKENDS} or layer.attn_backend.forward_includes_kv_cache_update:
+            name = layer.attn_backend.get_name()
+            raise Refused(f"its backend is {name}, not FlashAttention, FlashInfer or Triton attention")
+        is_known = layer.attn_type == "decoder" and layer.head_size_v == layer.head_size
+        heads = [(layer.num_heads, layer.head_size)]
+        heads += [(layer.num_kv_heads, layer.head_size)] * 2 * (layer.kv_sharing_target_layer_name is None)
+    if not is_known:
+        raise Refused("it does not write k and v to its cache in the usual way")
+    q, cache = [dtype if scale is None else _find("platform").fp8_dtype() for scale in scales(layer, is_latent)[:2]]
+    output = (layer.num_heads * layer.v_head_dim,) if is_latent else heads[0]
+    return Layout(tuple(heads), output, dtype, q, cache, is_latent, backends)
 
 
-def fp8_dtypes(layer: Any) -> tuple[torch.dtype | None, torch.dtype | None]:
-    """Of q as attention takes it, and of the cache; None for each that is not FP8."""
-    from vllm.platforms import current_platform
-
-    q_scale, k_scale, _ = scales(layer)
-    fp8 = current_platform.fp8_dtype()
-    return None if q_scale is None else fp8, None if k_scale is None else fp8
-
-
-def scales(layer: Any) -> tuple[Any, Any, Any]:
+def scales(layer: Any, is_latent: bool) -> tuple[Tensor | None, ...]:
     """Of q, k and v; None for each that is not FP8. Reloading the weights may replace them."""
     if layer.kv_cache_dtype not in _FP8_CACHES:
         return None, None, None
+    if is_latent:
+        return None, layer._k_scale, layer._k_scale
     quantises_q = layer.query_quant is not None and layer.impl.supports_quant_query_input
     return layer._q_scale if quantises_q else None, layer._k_scale, layer._v_scale
-
-
-class Norm(NamedTuple):
-    eps: float
-    weight_offset: float
-    width: int
-    has_weight: bool
-
-
-def as_norm(module: Any) -> Norm | None:
-    offset = _WEIGHT_OFFSETS.get(class_path(module))
-    if offset is None or getattr(module, "variance_size_override", None) is not None:
-        return None
-    return Norm(float(module.variance_epsilon), offset, len(module.weight), norm_weight(module) is not None)
-
-
-def norm_weight(module: Any) -> Tensor | None:
-    return module.weight if getattr(module, "pass_weight", True) else None
 
 
 class Linear(NamedTuple):
     inputs: int
     outputs: int  # on this rank
     returns_pair: bool  # the result, then None
+    is_plain: bool  # whether all that it does is `F.linear(x, weight, bias)`
 
 
 def as_linear(module: Any) -> Linear | None:
@@ -181,20 +192,13 @@ def as_linear(module: Any) -> Linear | None:
     if not isinstance(layer, _find("LinearBase")) or layer.skip_bias_add:
         return None
     is_shard = isinstance(layer, _find("ColumnParallelLinear")) and not layer.gather_output
-    outputs = layer.output_size_per_partition if is_shard else layer.output_size
-    return Linear(layer.input_size, outputs, layer.return_bias)
-
-
-def plain_weight(linear: Any) -> Tensor | None:
-    """The layer's weight, if all that it does is `F.linear(x, linear.weight, linear.bias)`."""
-    from vllm import envs
-
     is_plain = (
-        type(linear).forward is _find("ColumnParallelLinear").forward
-        and not linear.gather_output
-        and type(linear.quant_method) is _find("UnquantizedLinearMethod")
-        and getattr(linear.quant_method, "_gemm_impl", None) in (_find("default_gemm"), _find("cuda_gemm"))
-        and not getattr(linear, "use_skinny_gemm", False)
-        and not envs.VLLM_BATCH_INVARIANT
+        is_shard
+        and type(module).forward is _find("ColumnParallelLinear").forward
+        and type(layer.quant_method) is _find("UnquantizedLinearMethod")
+        and getattr(layer.quant_method, "_gemm_impl", None) in (_find("default_gemm"), _find("cuda_gemm"))
+        and not getattr(layer, "use_skinny_gemm", False)
+        and not _find("envs").VLLM_BATCH_INVARIANT
     )
-    return linear.weight if is_plain else None
+    outputs = layer.output_size_per_partition if is_shard else layer.output_size
+    return Linear(layer.input_size, outputs, layer.return_bias, is_plain)
