@@ -131,7 +131,8 @@ def one_layer(kernels: list[tuple[str, float]]) -> dict[str, Any]:
 
 def cache_bytes(config: dict[str, Any], batches: list[int]) -> int:
     """Room for the largest batch in pages of any size, at two bytes a value."""
-    a_token = 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * config["head_dim"]
+    widest = config.get("global_head_dim", config["head_dim"])
+    a_token = 4 * config["num_hidden_layers"] * config["num_key_value_heads"] * widest
     return a_token * max(max(batches) + 1, 4) * 2 * PROMPT
 
 

@@ -8,6 +8,19 @@ from vllm.platforms.cpu import CpuPlatform
 _missing_ops = torch.library.Library("_C", "FRAGMENT")
 _missing_ops.define("init_cpu_memory_env(int[] nodes) -> ()")
 _missing_ops.impl("init_cpu_memory_env", lambda nodes: None, "CompositeExplicitAutograd")
+_missing_cache_ops = torch.library.Library("_C_cache_ops", "FRAGMENT")
+_missing_cache_ops.define(
+    "concat_and_cache_mla(Tensor latent, Tensor k, Tensor(a!) cache, Tensor slots, str format, Tensor scale,"
+    " bool skip_scale=False) -> ()"
+)
+
+
+@torch.library.impl(_missing_cache_ops, "concat_and_cache_mla", "CompositeExplicitAutograd")
+def write_latent(latent, k, cache, slots, cache_format, scale, skip_scale=False):
+    rows = torch.cat([latent, k], -1)[: len(slots)][slots >= 0]
+    if cache_format.startswith("fp8"):
+        rows = (rows / scale).clamp(-448, 448).to(torch.float8_e4m3fn).view(cache.dtype)
+    cache.view(-1, cache.shape[-1])[slots[slots >= 0]] = rows
 
 
 class Interpreted(CpuPlatform):
@@ -18,7 +31,9 @@ class Interpreted(CpuPlatform):
         return True  # vLLM's cache write asks before it takes FP8.
 
     @classmethod
-    def get_attn_backend_cls(cls, *args, **kwargs):
+    def get_attn_backend_cls(cls, selected_backend, attn_selector_config, *args, **kwargs):
+        if attn_selector_config.use_mla:
+            return "vllm.v1.attention.backends.mla.triton_mla.TritonMLABackend"
         return "vllm.v1.attention.backends.triton_attn.TritonAttentionBackend"
 
     @classmethod

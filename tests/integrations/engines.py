@@ -89,6 +89,7 @@ def generated(llm):
 @contextlib.contextmanager
 def counted():
     """Counts ropekit's launches, by their calls' operands, and vLLM's own cache writes."""
+    from vllm import _custom_ops
     from vllm.v1.attention.backends import triton_attn
 
     from ropekit.plans.plan import Plan
@@ -96,12 +97,13 @@ def counted():
     counts, bind, write = collections.Counter(), Plan.bind, triton_attn.triton_reshape_and_cache_flash
 
     def counting(name, function):
-        return lambda *args: (counts.update([name]), function(*args))[1]
+        return lambda *args, **kwargs: (counts.update([name]), function(*args, **kwargs))[1]
 
     with (
         mock.patch.object(Plan, "bind", lambda plan, site: counting("ropekit", bind(plan, site))),
         mock.patch.dict("ropekit.plans.cache._plans", clear=True),
         mock.patch.object(triton_attn, "triton_reshape_and_cache_flash", counting("vllm", write)),
+        mock.patch.object(_custom_ops, "concat_and_cache_mla", counting("vllm", _custom_ops.concat_and_cache_mla)),
     ):
         yield counts
 
@@ -110,7 +112,7 @@ def unfuse(llm):
     """Give each module of an eager engine its own forward back."""
     for module in llm.apply_model(lambda model: [*model.modules()])[0]:
         if fusion := vars(module).pop("ropekit_fusion", None):
-            module.forward = types.MethodType(fusion.proof.forward, module)
+            module.forward = types.MethodType(fusion.own, module)
 
 
 @contextlib.contextmanager

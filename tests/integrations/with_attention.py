@@ -1,14 +1,17 @@
 """The plugin on single attention modules, against vLLM's own forward. test_vllm.py runs these tests."""
 
 import copy
-import pkgutil
+import importlib.util
+import os
 import types
 import warnings
+from pathlib import Path
 
 import pytest
 import torch
+import torch.nn.functional as F
 import vllm
-from engines import ARGUMENTS, SIZES, plugin_log
+from engines import ARGUMENTS, SIZES, counted, plugin_log
 from torch import nn
 from torch.testing import assert_close
 from transformers import Qwen3Config
@@ -16,11 +19,14 @@ from vllm import envs
 from vllm.config import set_current_vllm_config
 from vllm.distributed import cleanup_dist_env_and_memory
 from vllm.forward_context import set_forward_context
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
+from vllm.v1.attention.backends.triton_attn import TritonAttentionImpl
 
 import ropekit
 from ropekit.integrations.vllm import engine, private
 
 HIDDEN, HEADS, KV_HEADS, HEAD, TOKENS = 64, 4, 2, 32, 5
+PLUGIN = "ropekit.integrations.vllm"  # Most of it can be imported only after vLLM's layers.
 SLOTS = torch.tensor([17, 3, -1, 40, 41])
 PLAIN = {"rope_type": "default", "rope_theta": 100.0}
 
@@ -48,6 +54,8 @@ def build(config, monkeypatch):
 
     monkeypatch.setattr(envs, "environment_variables", dict(envs.environment_variables))
 
+    monkeypatch.setattr(f"{PLUGIN}.forward._warned", set())
+
     def make(forward=None, dtype=torch.float32, cache="auto", rope=PLAIN, **options):
         config.compilation_config.static_forward_context.clear()
         cache_config = copy.copy(config.cache_config)
@@ -71,7 +79,7 @@ def fuse(config, module, projects=True):
 
 
 @torch.inference_mode()
-def step(config, module, positions=None, slots=SLOTS, pages=3, **arguments):
+def step(config, module, positions=None, slots=SLOTS, pages=3, tokens=TOKENS, **arguments):
     """The q that attention gets, the cache that it finds, and the module's result."""
     layer, seen, generator = module.attn, [], torch.Generator().manual_seed(0)
     is_fp8 = layer.kv_cache_dtype == "fp8"
@@ -83,8 +91,8 @@ def step(config, module, positions=None, slots=SLOTS, pages=3, **arguments):
         output.copy_(torch.arange(output.numel()).view_as(output) % 7)
 
     layer.impl.forward = attend
-    hidden = torch.randn(TOKENS, HIDDEN, generator=generator).to(layer.dtype)
-    positions = torch.arange(TOKENS) * 9 if positions is None else positions
+    hidden = torch.randn(tokens, HIDDEN, generator=generator).to(layer.dtype)
+    positions = torch.arange(tokens) * 9 if positions is None else positions
     with set_forward_context(None, config, slot_mapping={} if slots is None else {layer.layer_name: slots}):
         result = module(positions, hidden, **arguments)
     return *seen, result
@@ -92,16 +100,18 @@ def step(config, module, positions=None, slots=SLOTS, pages=3, **arguments):
 
 def assert_fuses(config, module, tolerance=1e-5, **inputs):
     theirs = step(config, module, **inputs)
-    assert fuse(config, module)[0].startswith("ropekit fused 1 of 1")
-    with warnings.catch_warnings():
+    log = fuse(config, module)
+    assert log[0].startswith("ropekit fused 1 of 1"), log
+    with warnings.catch_warnings(), counted() as counts:
         warnings.simplefilter("error", ropekit.SlowPathWarning)
         ours = step(config, module, **inputs)
+    assert counts == {"ropekit": 1}
     assert [x.dtype for x in ours] == [x.dtype for x in theirs]
     assert_close([x.float() for x in ours], [x.float() for x in theirs], atol=tolerance, rtol=tolerance)
 
 
-def changed(before=None, after=None, result=None):
-    """Qwen3's forward, with a step added to q before or after the rotation, or to attention's result."""
+def changed(before=None, after=None, result=None, on_k=None, on_v=None):
+    """Qwen3's forward, with a step added to q before or after the rotation, to k or v, or to attention's result."""
 
     def forward(self, positions, hidden_states, factor=None):
         q, k, v = self.qkv_proj(hidden_states)[0].split([self.q_size, self.kv_size, self.kv_size], -1)
@@ -109,6 +119,7 @@ def changed(before=None, after=None, result=None):
         q, k = [norm(x.unflatten(-1, (-1, HEAD))).flatten(1) for norm, x in ((self.q_norm, q), (self.k_norm, k))]
         q, k = self.rotary_emb(positions, q, k)
         q = after(self, q, positions) if after else q
+        k, v = on_k(self, k) if on_k else k, on_v(self, v) if on_v else v
         attended = self.attn(q if factor is None else q * factor, k, v)
         return self.o_proj(result(self, attended, q) if result else attended)[0]
 
@@ -128,7 +139,9 @@ def changed(before=None, after=None, result=None):
 def test_each_kind_of_rotation(config, build, rope):
     assert_fuses(config, build(rope=rope))
     if "mrope_section" in rope:
-        assert_fuses(config, build(rope=rope), positions=torch.randint(64, (3, TOKENS + 1))[:, :TOKENS])
+        module = build(rope=rope)
+        assert_fuses(config, module, positions=torch.randint(64, (3, TOKENS + 1))[:, :TOKENS])
+        assert all("positions" in each.settings.names for each in module.ropekit_fusion.variants)
 
 
 def test_norms_are_told_apart_by_use_and_not_by_name(config, build):
@@ -172,11 +185,11 @@ def test_fp8_q_and_caches_take_the_layers_scales(config, build, scales):
 
 @pytest.mark.parametrize("projects", [True, False])
 def test_the_launch_takes_in_a_plain_projection(config, build, monkeypatch, projects):
-    module, matmuls, linear = build(dtype=torch.float16, qkv_bias=True), [], torch.nn.functional.linear
+    module, matmuls, linear = build(dtype=torch.float16, qkv_bias=True), [], F.linear
     theirs = step(config, module)
-    monkeypatch.setattr(torch.nn.functional, "linear", lambda x, w, b: (matmuls.append(len(w)), linear(x, w, b))[1])
     with ropekit.use_backend("triton"):
         assert f", {int(projects)} of them with" in fuse(config, module, projects)[0]
+        monkeypatch.setattr(F, "linear", lambda x, w, b: (matmuls.append(len(w)), linear(x, w, b))[1])
         assert_close(step(config, module), theirs, atol=0.01, rtol=0.01)
     assert matmuls == [256, HIDDEN][projects:]
 
@@ -195,27 +208,122 @@ def keep(self, q, _):
     return q
 
 
+def by_head(norm, x):
+    return norm(x.unflatten(-1, (-1, HEAD))).flatten(1)
+
+
+def count(self, attended, _):
+    self.calls = getattr(self, "calls", 0) + 1
+    return attended
+
+
+STEPS_AROUND = {
+    "clamp": changed(before=lambda self, q, _: q.clamp(-1, 1)),
+    "scale": changed(after=lambda self, q, _: q * 1.01),
+    "scale by position": changed(after=lambda self, q, positions: q * torch.log1p(positions[:, None] / 4)),
+    "last value negated": changed(after=lambda self, q, _: torch.cat([q[:, :-1], -q[:, -1:]], 1)),
+    "q's heads moved": changed(after=lambda self, q, _: q.view(len(q), 2, 2, HEAD).transpose(1, 2).flatten(1)),
+    "q rotated twice": changed(after=lambda self, q, positions: self.rotary_emb(positions, q, q)[0]),
+    "gate": changed(result=lambda self, attended, q: attended * q.sigmoid()),
+    "branch after attention": changed(result=lambda self, attended, q: attended if len(q) > 4 else -attended),
+    "norm of v": changed(on_v=lambda self, v: by_head(self.q_norm, v)),
+    "v clamped after its norm": changed(on_v=lambda self, v: by_head(self.q_norm, v).clamp(-1, 1)),
+}
+
+
+@pytest.mark.parametrize("forward", STEPS_AROUND.values(), ids=STEPS_AROUND)
+def test_the_models_own_steps_stay_around_the_launch(config, build, forward):
+    module = build(forward)
+    assert_fuses(config, module)
+    options = module.ropekit_fusion.variants[0].settings.options
+    assert (options.v_eps is not None) == (forward is STEPS_AROUND["norm of v"])
+
+
+@pytest.mark.parametrize("name", ["norm of v", "v clamped after its norm"])
+def test_the_projection_joins_only_if_nothing_else_reads_it(config, build, name):
+    module = build(STEPS_AROUND[name], dtype=torch.float16)
+    with ropekit.use_backend("triton"):
+        assert_fuses(config, module, tolerance=0.02)
+    assert module.ropekit_fusion.projects == (name == "norm of v")
+
+
+def test_q_becomes_fp8_after_its_last_step(config, build):
+    module = build(STEPS_AROUND["scale"], cache="fp8")
+    theirs = step(config, module)[0]
+    assert fuse(config, module)[0].startswith("ropekit fused 1 of 1")
+    ours = step(config, module)[0]
+    assert ours.dtype == torch.float8_e4m3fn
+    assert_close(ours.float(), theirs.float(), rtol=2**-3, atol=2**-9)
+
+
+def test_what_follows_attention_runs_once_for_each_call_and_never_at_start_up(config, build):
+    module = build(changed(result=count))
+    assert_fuses(config, module)
+    assert module.calls == 2
+
+
+def test_unlike_norms_run_before_the_launch(config, build):
+    module = build()
+    module.k_norm.variance_epsilon = 0.1
+    assert_fuses(config, module)
+    assert module.ropekit_fusion.variants[0].settings.options.eps is None
+
+
+def test_a_layer_that_reads_anothers_cache_writes_none(config, build):
+    module = build()
+    module.attn.kv_sharing_target_layer_name = "first"
+    assert_fuses(config, module)
+
+
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
-        (changed(before=lambda self, q, _: q.clamp(-1e4, 1e4)), "calls clamp"),
-        (changed(after=lambda self, q, _: q * 1.000001), "calls mul with a number"),
-        (changed(after=lambda self, q, _: q * torch.ones(1)), "calls ones"),
-        (changed(after=lambda self, q, positions: q if positions[-1] < 1e6 else -q), "calls lt"),
-        (changed(after=lambda self, q, positions: q + positions[:, None]), "a tensor of its own"),
-        (changed(after=lambda self, q, _: -q if len(q.shape) == 2 and q.shape[0] == 1 else q), "other than a norm"),
-        (changed(after=lambda self, q, _: torch.cat([q[:, :-1], -q[:, -1:]], 1)), "other than a norm"),
-        (changed(after=lambda self, q, _: q.to(torch.bfloat16).float()), "other than a norm"),
-        (changed(after=lambda self, q, positions: self.rotary_emb(positions, q, q)[0]), "rotary_emb twice"),
-        (changed(after=keep), "keeps something for later"),
-        (changed(result=lambda self, attended, q: attended * q), "changes attention's result"),
+        (changed(after=lambda self, q, positions: q if positions[-1] < 1e6 else -q), "a tensor's values"),
+        (changed(after=lambda self, q, _: -q if q.shape[0] == 1 else q), "number of tokens"),
+        (changed(before=lambda self, q, _: -q if len(q) > 768 else q), "number of tokens"),
+        (changed(before=lambda self, q, _: q * max(len(q), 768)), "number of tokens"),
+        (changed(after=lambda self, q, _: torch.rand_like(q)), "calls _VariableFunctionsClass.rand_like"),
+        (changed(after=keep), "stores to `self.kept`"),
+        (changed(on_k=lambda self, k: k * 1.001), "between k's rotation and the cache"),
+        (changed(on_k=lambda self, k: k.to(torch.bfloat16).float()), "between k's rotation and the cache"),
+        (changed(on_k=lambda self, k: k.view(-1, 2, HEAD).transpose(0, 1).reshape(k.shape)), "between k's rotation"),
     ],
 )
-def test_a_forward_that_does_more_is_left_alone(config, build, forward, reason):
+def test_what_cannot_be_proved_is_left_alone(config, build, forward, reason):
     module = build(forward)
     log = fuse(config, module)
     assert log[0].startswith("ropekit fused 0 of 1") and log[1].startswith("ropekit left it.attn") and reason in log[1]
     assert "forward" not in vars(module) and not hasattr(module, "kept")
+
+
+def negated(cls):
+    return type("Negated", (cls,), {"forward": lambda self, *args: -cls.forward(self, *args)})
+
+
+LATER_CHANGES = {
+    "hook on a norm": lambda m, _: m.q_norm.register_forward_hook(lambda _, args, q: -q),
+    "hook on the projection": lambda m, _: m.qkv_proj.register_forward_pre_hook(lambda _, args: -args[0]),
+    "hook on attention": lambda m, _: m.attn.register_forward_pre_hook(lambda _, args: (args[0], args[2], args[1])),
+    "class of a norm": lambda m, patch: patch(m.k_norm, "__class__", negated(type(m.k_norm))),
+    "class of the module": lambda m, patch: patch(m, "__class__", negated(type(m))),
+    "forward of the class": lambda m, patch: patch(type(m), "forward", STEPS_AROUND["scale"]),
+    "eps": lambda m, patch: patch(m.q_norm, "variance_epsilon", 1.0),
+    "pairing": lambda m, patch: patch(m.rotary_emb, "is_neox_style", False),
+    "kernel of a norm": lambda m, patch: patch(m.q_norm, "_forward_method", torch.neg),
+}
+
+
+@pytest.mark.parametrize("change", LATER_CHANGES.values(), ids=LATER_CHANGES)
+def test_a_change_after_loading_runs_as_without_the_plugin(config, build, monkeypatch, change):
+    module = build()
+    before = step(config, module)
+    fuse(config, module)
+    change(module, monkeypatch.setattr)
+    with plugin_log() as log:
+        ours = step(config, module)
+    del module.forward
+    assert_close(ours, step(config, module), atol=0, rtol=0)
+    assert not all(map(torch.equal, ours, before)) and "hooked or changed" in log[0]
 
 
 def test_a_call_that_the_proof_does_not_cover_is_left_alone(config, build):
@@ -225,7 +333,11 @@ def test_a_call_that_the_proof_does_not_cover_is_left_alone(config, build):
     with plugin_log() as log:
         for _ in range(2):
             assert_close(step(config, module, factor=3.0), theirs, atol=0, rtol=0)
-    assert log == ["ropekit leaves a call of Changed to vLLM: its proof does not cover factor"]
+    assert log == ["ropekit leaves a call of Changed to vLLM: its arguments are not of the usual form"]
+
+
+def write_k_for_v(impl, layer, k, v, *others, write=TritonAttentionImpl.do_kv_cache_update):
+    write(impl, layer, k, k, *others)
 
 
 def subclass(instance):
@@ -235,22 +347,18 @@ def subclass(instance):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda m, _: (m.attn.impl, "__class__", subclass(m.attn.impl)), "not FlashAttention or Triton"),
-        (lambda m, _: (m.attn, "__class__", subclass(m.attn)), "it is a Other"),
+        (lambda m, _: (m.attn.impl, "__class__", subclass(m.attn.impl)), "not FlashAttention, FlashInfer or Triton"),
         (lambda m, _: (m.attn, "kv_cache_dtype", "fp8_per_token_head"), "format is fp8_per_token_head"),
         (lambda m, _: (m.attn, "kv_cache_dtype", "fp8_e5m2"), "format is fp8_e5m2"),
-        (lambda m, _: (m.attn, "kv_sharing_target_layer_name", "first"), "shares another layer's cache"),
         (lambda m, _: (m.attn, "attn_type", "encoder_decoder"), "in the usual way"),
         (lambda _, c: (c.parallel_config, "decode_context_parallel_size", 2), "context parallelism"),
         (lambda _, c: (c.parallel_config, "prefill_context_parallel_size", 2), "context parallelism"),
-        (lambda m, _: (m.rotary_emb, "__class__", subclass(m.rotary_emb)), "calls rotary_emb, a Other"),
-        (lambda m, _: (m.k_norm, "variance_epsilon", 0.1), "a like one for k"),
-        (lambda m, _: (m.k_norm, "variance_size_override", 8), "calls k_norm"),
-        (lambda m, _: (m.q_norm, "_forward_hooks", {0: print}), "q_norm is hooked"),
-        (lambda m, _: (m, "qkv_proj", nn.Linear(HIDDEN, 256)), "no one projection"),
-        (lambda m, _: (m.attn, "impl", None), "not FlashAttention or Triton"),
+        (lambda m, _: (m.q_norm, "_forward_hooks", {0: print}), "calls q_norm, which is hooked"),
         (lambda m, _: (m.attn, "attn_backend", None), "raised AttributeError"),
-        (lambda *_: (vllm, "__version__", "0.36.0"), "this is vLLM 0.36.0"),
+        # Only the start-up check can see these.
+        (lambda m, _: (type(m.attn.impl), "do_kv_cache_update", write_k_for_v), "check, the cache differs"),
+        (lambda m, _: (m.q_norm, "_forward_method", torch.neg), "check, q differs"),
+        (lambda *_: (f"{PLUGIN}.operators.run", lambda *args: None), "in the start-up check"),
     ],
 )
 def test_a_layer_or_engine_of_another_kind_is_left_alone(config, build, monkeypatch, change, reason):
@@ -279,7 +387,31 @@ def test_the_compile_cache_tells_outcomes_apart(config, build):
     assert factors[0] == factors[2] != factors[1]
 
 
-def test_the_classes_that_the_plugin_knows_by_name_exist():
-    for path in (*private._BACKENDS, *private._WEIGHT_OFFSETS):
-        cls = pkgutil.resolve_name(path)
-        assert f"{cls.__module__}.{cls.__name__}" == path
+def test_equal_layers_are_proved_once_and_every_class_of_layer_is_counted(config, build, monkeypatch):
+    monkeypatch.setattr(vllm, "__version__", "9.0.0")
+    modules = nn.ModuleList([build(), build(), build()])
+    modules[2].q_norm.variance_epsilon = modules[2].k_norm.variance_epsilon = 0.5
+    methods = dict.fromkeys(AttentionLayerBase.__abstractmethods__)
+    layers = config.compilation_config.static_forward_context = {f"{i}": each.attn for i, each in enumerate(modules)}
+    for name, layer in layers.items():
+        layer.layer_name = name
+    layers["other"] = type("Novel", (nn.Module, AttentionLayerBase), methods)()
+    log = fuse(config, modules)
+    assert log[0].startswith("ropekit fused 3 of 4") and log[1] == "ropekit left other to vLLM: it is a Novel"
+    assert modules[0].ropekit_fusion is modules[1].ropekit_fusion is not modules[2].ropekit_fusion
+
+
+@pytest.mark.parametrize("partner", ["Triton", "FlashInfer", "Other"])
+def test_each_half_of_a_composite_backend_counts(config, build, monkeypatch, partner):
+    monkeypatch.setenv("ROPEKIT_PDL", "")
+    module, (home, _, name) = build(), private.FLASHINFER.rpartition(".")
+    impl = module.attn.impl
+    halves = {"Triton": impl, "FlashInfer": type(name, (), {"__module__": home})(), "Other": object()}
+    impl.get_impl_variants = lambda: (impl, halves[partner])
+    assert fuse(config, module)[0].startswith(f"ropekit fused {int(partner != 'Other')} of 1")
+    assert os.environ["ROPEKIT_PDL"] == ("0" if partner == "FlashInfer" else "")
+
+
+def test_the_backends_that_the_plugin_knows_by_name_exist():
+    for home, _, name in [path.rpartition(".") for path in private.KNOWN_BACKENDS]:  # Importing needs their kernels.
+        assert f"\nclass {name}(" in Path(importlib.util.find_spec(home).origin).read_text()

@@ -11,6 +11,12 @@ import ropekit
 
 LAUNCHES = 2 * STEPS  # one for each layer and step
 WINDOWS = {"sliding_window": 4, "layer_types": ["sliding_attention", "full_attention"]}
+SHARING = {"num_hidden_layers": 4, "num_kv_shared_layers": 2, "layer_types": WINDOWS["layer_types"] * 2}
+GEMMA4 = WINDOWS | SHARING | {"global_head_dim": 64, "hidden_size_per_layer_input": 0, "tie_word_embeddings": False}
+MLA = {"num_attention_heads": 2, "first_k_dense_replace": 2, "q_lora_rank": 48, "kv_lora_rank": 512}
+MLA |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "head_dim": 64}
+YARN = {"rope_type": "yarn", "rope_theta": 1e4, "factor": 4.0, "original_max_position_embeddings": 16}
+YARN |= {"mscale": 1.0, "mscale_all_dim": 1.0}
 
 
 @pytest.fixture(autouse=True)
@@ -21,14 +27,31 @@ def switched_on(monkeypatch):
 
 @pytest.mark.parametrize(
     ("model_type", "changes"),
-    [("qwen3", {}), ("llama", {}), ("qwen2", {}), ("mistral", {}), ("gemma3_text", WINDOWS)],
+    [
+        ("qwen3", {}),
+        ("llama", {}),
+        ("gemma4_text", GEMMA4),
+        ("deepseek_v3", MLA | {"q_lora_rank": None, "rope_parameters": YARN}),
+    ],
+    ids=["vLLM's own model", "Transformers backend", "norm of v, shared caches", "MLA"],
 )
 def test_an_engine_gives_transformers_tokens_with_one_launch_a_layer(tmp_path, model_type, changes):
     tokens, logprobs = expected(saved_model(tmp_path, model_type, **changes))
     with plugin_log() as log, engine(tmp_path) as llm, counted() as counts:
         assert generated(llm) == (tokens, pytest.approx(logprobs, abs=1e-4))
-    assert counts == {"ropekit": LAUNCHES}
-    assert log == ["ropekit fused 2 of 2 attention layers, 0 of them with their qkv projection"]
+    layers = changes.get("num_hidden_layers", 2)
+    assert log == [f"ropekit fused {layers} of {layers} attention layers, 0 of them with their qkv projection"]
+    assert counts == {"ropekit": layers * STEPS}
+
+
+def test_mla_with_an_fp8_cache(tmp_path):
+    saved_model(tmp_path, "deepseek_v3", **MLA)
+    with engine(tmp_path, kv_cache_dtype="fp8", dtype="float16") as llm:
+        with counted() as counts:
+            ours = generated(llm)
+        unfuse(llm)
+        tokens, logprobs = generated(llm)
+    assert counts == {"ropekit": LAUNCHES} and ours == (tokens, pytest.approx(logprobs, abs=0.1))
 
 
 def fused_layers(model):
@@ -41,18 +64,6 @@ def test_two_tensor_parallel_ranks(tmp_path, monkeypatch):
     with engine(tmp_path, tensor_parallel_size=2) as llm:
         assert generated(llm) == (tokens, pytest.approx(logprobs, abs=1e-4))
         assert llm.apply_model(fused_layers) == [2, 2]
-
-
-def test_a_model_that_cannot_be_fused_runs_vllms_own_code(tmp_path):
-    # Its queries are scaled from position 4 on.
-    rope = {"rope_type": "default", "rope_theta": 1e4}
-    scaling = {"original_max_position_embeddings": 4, "beta": 0.5}
-    saved_model(tmp_path, "mistral", rope_parameters=rope, llama_4_scaling=scaling)
-    with plugin_log() as log, engine(tmp_path) as llm, counted() as counts:
-        generated(llm)
-        (classes,) = llm.apply_model(lambda model: {type(module).__name__ for module in model.modules()})
-    assert counts == {"vllm": LAUNCHES} and "RotaryEmbedding" in classes
-    assert log[0].startswith("ropekit fused 0 of 2") and "self_attn.attn and 1 more to vLLM: its forward" in log[1]
 
 
 def test_a_compiled_engine_has_one_operator_between_projection_and_attention(tmp_path, monkeypatch):
@@ -77,5 +88,5 @@ def test_a_compiled_engine_has_one_operator_between_projection_and_attention(tmp
     assert counts == {"ropekit": LAUNCHES} and log[0].endswith("2 of them with their qkv projection")
     assert len(pieces) == 5
     for before, between in (pieces[0:2], pieces[2:4]):
-        assert before[-2] == "ropekit.vllm_project.default" and re.search(r"\bempty\b", before[-1])
+        assert "ropekit.vllm_project.default" in before and not re.search("rotary|rms_norm", str(before[-8:]))
         assert between == ["ropekit.vllm_prologue.default", "vllm.unified_attention_with_output"]

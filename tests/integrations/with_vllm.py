@@ -1,4 +1,4 @@
-"""vLLM's RoPE layers outside an engine. test_vllm.py runs these tests."""
+"""`compat.vllm`'s layers beside vLLM's, and the plugin's entry point. test_vllm.py runs these tests."""
 
 import copy
 
@@ -9,9 +9,7 @@ from engines import plugin_log
 from torch.testing import assert_close
 from vllm import envs, plugins
 from vllm.config import DeviceConfig, VllmConfig, set_current_vllm_config
-from vllm.model_executor.custom_op import CustomOp, op_registry_oot
 from vllm.model_executor.layers import rotary_embedding as real
-from vllm.model_executor.layers.rotary_embedding.ernie45_vl_rope import Ernie4_5_VLRotaryEmbedding
 from vllm.v1.worker.worker_base import WorkerBase
 
 from ropekit.compat import vllm as ours
@@ -59,7 +57,6 @@ def fresh_vllm(config, monkeypatch):
     monkeypatch.setattr(WorkerBase, "__init__", WorkerBase.__init__)
     with set_current_vllm_config(config):
         yield
-    op_registry_oot.clear()
     real._ROPE_DICT.clear()
 
 
@@ -120,7 +117,7 @@ def test_the_plugin_is_found_and_changes_nothing_by_itself():
     assert "ropekit" in plugins.load_plugins_by_group("vllm.general_plugins")
     factors = envs.compile_factors()
     plugins.load_general_plugins()
-    assert not op_registry_oot and envs.compile_factors() == factors
+    assert envs.compile_factors() == factors
     assert type(real.get_rope(HEAD, LENGTH)) is real.RotaryEmbedding
 
 
@@ -128,63 +125,14 @@ def test_the_plugin_stands_back_if_it_cannot_find_the_workers(switch_on, monkeyp
     monkeypatch.delattr("vllm.v1.worker.worker_base.WorkerBase")
     with plugin_log() as log:
         switch_on()
-    assert not op_registry_oot and log[0].endswith("this vLLM has no vllm.v1.worker.worker_base.WorkerBase")
+    assert log[0].endswith("this vLLM has no vllm.v1.worker.worker_base.WorkerBase")
 
 
-def test_the_plugin_gets_its_own_compile_cache(switch_on):
+def test_the_plugin_gets_its_own_compile_cache_and_hands_its_variables_to_workers(switch_on, monkeypatch):
     factors = envs.compile_factors()
+    monkeypatch.setenv("ROPEKIT_PDL", "0")
+    monkeypatch.delenv("ROPEKIT_CHECK", raising=False)
     switch_on()
     assert envs.compile_factors() != factors
-
-
-@every_layer
-@both_pairings
-def test_the_plugin_keeps_every_bit(switch_on, parameters, neox):
-    switch_on()
-    layer = real.get_rope(HEAD, LENGTH, neox, parameters, BF16)
-    assert type(layer).__module__ == "ropekit.integrations.vllm" and layer.name == "rotary_embedding"
-    positions, q, k = inputs(layer)
-    assert_rotates_in_place_as(layer.forward_native, layer, positions, q, k)
-    if positions.dim() == 2:
-        assert_rotates_in_place_as(layer.forward_native, layer, positions[1], q.flatten(1), k.flatten(1))
-
-
-def test_the_plugin_with_ernies_layout_offsets_and_no_key(switch_on):
-    switch_on()
-    ernie = Ernie4_5_VLRotaryEmbedding(HEAD, HEAD, LENGTH, 500, False, BF16, [6, 6, 4])
-    assert_rotates_in_place_as(ernie.forward_native, ernie, *inputs(ernie))
-    deepseek = real.get_rope(HEAD, LENGTH, False, PARAMETERS["deepseek"], BF16)
-    positions, q, k = inputs(deepseek)
-    assert_rotates_in_place_as(deepseek.forward_native, deepseek, positions // 2, q, k, torch.arange(7))
-    plain = real.get_rope(HEAD, LENGTH, dtype=BF16)
-    assert_rotates_in_place_as(plain.forward_native, plain, positions, q.flatten(1), None)
-
-
-def test_the_plugin_leaves_other_layers_and_other_plugins_alone(switch_on):
-    other = CustomOp.register_oot(type("Other", (real.Llama3RotaryEmbedding,), {}), name="Llama3RotaryEmbedding")
-    switch_on()
-    switch_on()  # vLLM may load a plugin twice.
-    assert type(real.get_rope(HEAD, LENGTH, True, PARAMETERS["llama3"])) is other
-    assert type(real.get_rope(HEAD, LENGTH, True, {"rope_type": "mllama4"})) is real.Llama4VisionRotaryEmbedding
-
-
-@pytest.mark.parametrize("name", ["default", "mrope, interleaved"])
-def test_the_plugin_compiles_once_for_every_length(switch_on, name):
-    switch_on()
-    layer, graphs = real.get_rope(HEAD, LENGTH, True, PARAMETERS[name], BF16), []
-
-    def backend(graph, _):
-        graphs.append(graph)
-        return graph
-
-    def attention(positions, qkv):
-        return layer(positions, *qkv.split([3 * HEAD, HEAD, HEAD], -1)[:2])
-
-    torch.compiler.reset()
-    compiled = torch.compile(attention, backend=backend, fullgraph=True)
-    for tokens in (7, 11):
-        positions, qkv = inputs(layer, tokens)[0], randn("cpu", tokens, 5 * HEAD)
-        torch._dynamo.mark_dynamic(positions, positions.dim() - 1)
-        torch._dynamo.mark_dynamic(qkv, 0)
-        assert_same(compiled(positions, qkv), attention(positions, qkv.clone()))
-    assert len(graphs) == 1 and "ropekit.rotate.default" in graphs[0].code
+    assert envs.environment_variables["ROPEKIT_PDL"]() == "0" and "ROPEKIT_CHECK" not in envs.environment_variables
+    assert type(real.get_rope(HEAD, LENGTH)) is real.RotaryEmbedding

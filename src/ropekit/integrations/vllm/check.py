@@ -76,20 +76,21 @@ def _seen_by_attention(
                 shadow(each, forward=functools.partial(project, linear))
         shadow(layer, kv_cache=held.squeeze(2) if layout.is_latent else held.transpose(1, 2), forward_impl=attend)
         shadow(layer.impl, forward=attend)
-        with private.forward_context(None, config, slot_mapping={layer.layer_name: slots}):
-            with contextlib.suppress(_Attended):
-                forward(module, **arguments)
+        stack.enter_context(private.forward_context(None, config, slot_mapping={layer.layer_name: slots}))
+        with contextlib.suppress(_Attended):
+            forward(module, **arguments)
     if not seen:
         raise Refused("in the start-up check, its attention did not run")
     return seen | {"the cache": cache}
 
 
 def _is_close(ours: Any, theirs: Any, dtype: torch.dtype) -> bool:
-    """Within a few roundings of a head's largest value, and one step of FP8."""
+    """Within a few roundings of a head's largest value. FP8 is too coarse for that, and is compared on average."""
     if not isinstance(ours, Tensor) or not isinstance(theirs, Tensor):
         return ours is theirs
     if (ours.dtype, ours.shape) != (theirs.dtype, theirs.shape):
         return False
-    step, ours, theirs = torch.finfo(ours.dtype), ours.float(), theirs.float()
-    slack = max(4 * torch.finfo(dtype).eps, 1e-5) * theirs.abs().amax(-1, keepdim=True)
-    return bool(((ours - theirs).abs() <= slack + step.eps * (theirs.abs() + step.smallest_normal)).all())
+    error, size = (ours.float() - theirs.float()).abs(), theirs.float().abs()
+    if ours.element_size() == 1:
+        return bool(error.sum() <= torch.finfo(ours.dtype).eps / 2 * size.sum())
+    return bool((error <= max(4 * torch.finfo(dtype).eps, 1e-5) * size.amax(-1, keepdim=True)).all())

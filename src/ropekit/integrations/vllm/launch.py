@@ -56,7 +56,7 @@ def fused(path: Path, sampler: Sampler, layout: Layout, variant: int, may_projec
     def replaced(settings: Settings, *more: Any) -> tuple[dict[Node, Node], Node]:
         launch = Node("launch", operators.prologue, (layer, settings, variant, *tensors.values(), *more))
         q, *others = [Node("getitem", operator.getitem, (launch, place)) for place in range(4)]
-        new = {} if is_direct else {sides[0].result: heads[0].like(q, sides[0].result)}
+        new = {sides[0].result: heads[0].like(q, sides[0].result)} if own_layout.q_dtype == layout.dtype else {}
         if not is_direct:
             q = Node("query", _query, (layer, heads[0].by_token(given[0]), layout.q_dtype))
         result = Node("attend", operators.attention, (layer, q, *others))
@@ -86,9 +86,10 @@ def _rotations(path: Path, sampler: Sampler, given: list[Any], heads: list[Heads
         ks = [[each] for each in found if heads[1].is_view(given[1], each.result)] if len(heads) > 1 else [[]]
         for sides in [[q, *k] for k in ks for q in found if q.result in upstream and [q] != k]:
             options = {_options([side], sampler)._replace(q_start=0, k_start=0) for side in sides}
-            if len(options) == 1 and equal(*[angles_of(side.rotation, sampler) for side in (sides[0], sides[-1])]):
-                if not {side.result for side in sides}.intersection(ancestors([side.x for side in sides])):
-                    return sides
+            angles = [angles_of(side.rotation, sampler) for side in sides]
+            is_apart = {side.result for side in sides}.isdisjoint(ancestors([side.x for side in sides]))
+            if len(options) == 1 and equal(angles[0], angles[-1]) and is_apart:
+                return sides
         reason = f"its forward {reasons[0]}" if reasons else "it does not rotate"
         if found:
             reason = "it does not rotate q and k alike" if ks else "a step comes between k's rotation and the cache"

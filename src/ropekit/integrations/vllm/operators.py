@@ -19,7 +19,7 @@ PROLOGUE = "ropekit::vllm_prologue"
 
 
 class Settings(NamedTuple):
-    """Of a launch. Its tensors are those of the `Call` that `names` lists, and then `hidden`, the matrix and its bias."""
+    """Of a launch. Its tensors are those of a `Call` that `names` lists, then any `hidden`, matrix and bias."""
 
     layout: Layout
     options: Options

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from inspect import ismethod
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -130,7 +131,9 @@ class ForwardTracer(ModelTracer):
         if isinstance(value, private.IrOp):  # vLLM tests each of its kernels against this code.
             native = value.impls["native"].impl_fn
             return super().call(Known(native, self.guards.names.of(native)), args, kwargs, scope)
-        if value is private.CustomOp.forward:
+        if value is private.CustomOp.forward:  # Whichever method it dispatches to stands for `forward_native`.
+            if isinstance(method := self.attribute(args[0], "_forward_method"), Known) and ismethod(method.value):
+                self.attribute(method, "__func__")
             return self.call(self.attribute(args[0], "forward_native"), args[1:], kwargs, scope)
         if value in (private.Attention.forward, private.MLAAttention.forward):
             return self._attention(*args, **kwargs)
