@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-LIMIT_S = 90
+LIMIT_S = 240
 
 
 def serve(model_type, folder):

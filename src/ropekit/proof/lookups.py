@@ -10,7 +10,7 @@ import torch
 from . import Refused, allowed
 from .graph import Node, ancestors, equal
 from .record import Meta, same
-from .rotations import Rotation
+from .rotations import Formula, Rotation
 from .samples import Sampler, evaluated
 from .tables import Table, View
 
@@ -29,13 +29,13 @@ def angles_of(rotation: Rotation, sampler: Sampler) -> tuple[Lookup, Lookup]:
     """cos and sin. They have no positions where the code's own steps must give each token's row."""
     if not same(tuple([size for size in rotation.cos.lead if not same(size, 1)]), (sampler.tokens,)):
         raise Refused("its angles are not one row for each token")
-    cos, sin = _lookup(rotation.cos, sampler), _lookup(rotation.sin, sampler)
+    cos, sin = [_lookup(each, rotation.formula, sampler) for each in (rotation.cos, rotation.sin)]
     if cos and sin and cos.axes == sin.axes and equal(cos.positions, sin.positions):
         return cos, sin
     return Lookup(*rotation.cos[:2]), Lookup(*rotation.sin[:2])
 
 
-def _lookup(angles: Table, sampler: Sampler) -> Lookup | None:
+def _lookup(angles: Table, formula: Formula, sampler: Sampler) -> Lookup | None:
     """The steps after the lookup only pick values, so running them on each value's number shows which they pick."""
     record = sampler.record
     steps = ancestors([angles.node], lambda node: () if _operands(node, sampler) else node.data)
@@ -61,6 +61,10 @@ def _lookup(angles: Table, sampler: Sampler) -> Lookup | None:
         )
 
     numbers = angles.view.of(values[angles.node], 0).reshape(_TOKENS, -1).cpu()
+    if numbers.shape[1] == formula.rotary_dim:  # a value for each member of a pair, where the table has one for both
+        numbers, seconds = numbers.chunk(2, 1) if formula.out_pairing == "half" else (numbers[:, ::2], numbers[:, 1::2])
+        if not torch.equal(numbers, seconds):
+            return None
     axes, columns = (numbers[0] // (_TOKENS * shape[-1])).tolist(), (numbers[0] % shape[-1]).tolist()
     span = columns[0], columns[-1] + 1, columns[1] - columns[0] if len(columns) > 1 else 1
     by_token = numbers[0] + shape[-1] * torch.arange(_TOKENS)[:, None]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass
 from inspect import ismethod
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +24,8 @@ from . import private
 _KEYWORDS = "**"  # In a dict, it stands for the keywords that the forward got and does not name.
 
 
-class Layer(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Layer:
     """In a trace, a layer that is called and not entered. It gives a result of the right shape."""
 
     source: str
