@@ -3,7 +3,7 @@
     train   wall time of forward and backward on 1 x 1024 tokens, through eight layers that are each compiled. `busy_us`
             is the time for which the GPU works, in that step and in one on 4 x 4096 tokens.
     package wall time of two layers as an AOTInductor package, on 1 x 1024 tokens
-    cpu     wall time of a compiled decode step with a static cache, in float32 on one CPU thread
+    cpu     processor time of a compiled decode step with a static cache, in float32 on one CPU thread
 
 Weights are random. Each variant is first compared with the eager stock model.
 """
@@ -11,6 +11,7 @@ Weights are random. Each variant is first compared with the eager stock model.
 from __future__ import annotations
 
 import tempfile
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -80,6 +81,7 @@ def train(case: Case, settings: Settings) -> Prepared:
         yield clock()  # From the first one's length comes the number of rounds.
         if not settings.tiny:  # Only now has this process the card to itself.
             row["busy_us"] = [busy(ids) for ids in batches]
+            torch.cuda.empty_cache()
         while True:
             step(batches[0])
             yield clock()
@@ -114,7 +116,14 @@ def cpu(case: Case, settings: Settings) -> Prepared:
     vary(model, case)
     forward = torch.compile(model.forward, fullgraph=True, backend=settings.backend)
     row = checked(after_prompt(forward), expected)
-    yield host_clock(lambda _: forward(ids[:, 32:], past_key_values=cache), 3), row
+
+    def read() -> float:
+        start = time.process_time()
+        for _ in range(4):
+            forward(ids[:, 32:], past_key_values=cache)
+        return (time.process_time() - start) * 1e6 / 4
+
+    yield read, row
 
 
 def prepare(case: Case, settings: Settings) -> Prepared:

@@ -9,7 +9,7 @@ import torch
 from eager import assert_same, randn
 
 import ropekit
-from ropekit import QKNorm, Rope, Store, rotate
+from ropekit import QKNorm, Rope, Store, VNorm, rotate
 from ropekit.plans.overlap import Footprint, overlap, overlaps_itself
 
 FP8 = torch.float8_e4m3fn
@@ -87,6 +87,12 @@ CASES = [
     (store(k_cache=torch.ones(8, 2, 16).to(FP8), k_scale=torch.ones(3)), ValueError, "k_scale has shape"),
     (store(k_cache=torch.ones(8, 2, 16).to(FP8), k_scale=1.0), TypeError, "k_scale must be a tensor"),
     (store(k_scale=torch.ones(1)), ValueError, "FP8 caches only"),
+    (store(v_norm=True), TypeError, "v_norm must be a ropekit.VNorm"),
+    (store(v_norm=VNorm(torch.ones(2, 16))), ValueError, r"v_norm's weight has shape \[2, 16\]"),
+    (store(v_norm=VNorm(None, eps=-1)), ValueError, "eps is -1, expected"),
+    (store(v_norm=VNorm(None), v=None, v_cache=None), ValueError, "v_norm was given, but v is None"),
+    (store(v_norm=VNorm(None), v=torch.ones(1, 2, 16).expand(3, 2, 16)), ValueError, "v overlaps itself"),
+    (store(v_norm=VNorm(torch.ones(16, requires_grad=True))), RuntimeError, "v_weight requires grad"),
     (store(v_cache=None), ValueError, "both v and v_cache"),
     ({**store(), "k": None}, ValueError, "store needs k"),
 ]

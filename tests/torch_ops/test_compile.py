@@ -18,7 +18,7 @@ from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import ropekit
-from ropekit import QKNorm, Rope, Store, rotate
+from ropekit import QKNorm, Rope, Store, VNorm, rotate
 from ropekit.call.constants import pack_frequencies
 from ropekit.call.description import Call, Options, from_names
 from ropekit.plans.choice import asked_for
@@ -143,7 +143,7 @@ def test_learned_tables_axes_and_transposed_heads_compile_with_dynamic_shapes():
 
 def serve(qkv, positions, caches, slots, keep_k):
     q, k, v = qkv.view(len(qkv), 4, 8).split([2, 1, 1], 1)
-    store = caches and Store(k_cache=caches[0], v=v, v_cache=caches[1], slots=slots, keep_k=keep_k)
+    store = caches and Store(k_cache=caches[0], v=v, v_cache=caches[1], slots=slots, keep_k=keep_k, v_norm=VNorm(None))
     ROPE(q, k, positions, inplace=True, store=store)
 
 

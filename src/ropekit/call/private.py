@@ -10,7 +10,7 @@ import contextlib
 import operator
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -91,6 +91,18 @@ def transform_is_active() -> bool:
 def mode_is_active() -> bool:
     """Whether a dispatch mode watches operators, on either of PyTorch's two stacks."""
     return bool(count_dispatch_modes()) or _is_key_included(_PRE_DISPATCH)
+
+
+@contextlib.contextmanager
+def outside_jit_trace() -> Iterator[None]:
+    state = torch._C._get_tracing_state() if torch.jit.is_tracing() else None
+    if state is not None:
+        torch._C._set_tracing_state(None)
+    try:
+        yield
+    finally:
+        if state is not None:
+            torch._C._set_tracing_state(state)
 
 
 def is_faking() -> bool:

@@ -5,7 +5,6 @@ A backward pass and a shard are calls again. That recursion stays in this file.
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -112,8 +111,7 @@ def _check_transformed(call: Call) -> None:
     inside: dict[str, Any] = {name: debug_unwrap(tensor) for name, tensor in call.tensors().items()}
     if private.is_faking() or not all([modes.is_plain(tensor) for tensor in inside.values()]):
         return
-    with warnings.catch_warnings(), torch.no_grad():
-        warnings.simplefilter("ignore", torch.jit.TracerWarning)  # The checks are no part of a trace.
+    with private.outside_jit_trace(), torch.no_grad():
         cache.check_tables_unplanned(call)
         if call.writes():
             memory = call._replace(**inside)
