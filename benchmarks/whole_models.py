@@ -118,7 +118,9 @@ def run(prepare: Prepare, cases: Sequence[Case], arguments: argparse.Namespace, 
         raise SystemExit(f"--only takes some of: {' '.join(sorted(names))}")
     cases = [case for case in cases if not only or case.part in only or f"{case.part}:{case.model}" in only]
     backend = arguments.backend or ("aot_eager" if tiny else "inductor")
-    settings = Settings(tiny, "cpu" if tiny else "cuda", backend, getattr(arguments, "weights", None))
+    settings = Settings(
+        tiny, "cuda" if torch.cuda.is_available() and not tiny else "cpu", backend, getattr(arguments, "weights", None)
+    )
     seconds = arguments.seconds or (1000 if tiny else 100)
     end, for_timing = START + seconds - 3, min(seconds * timing_share, 5 if tiny else seconds)
 

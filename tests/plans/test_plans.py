@@ -207,3 +207,12 @@ def test_a_rope_is_called_as_any_module_is():
     rope.compile(backend=lambda graph, _: seen.append("compiled") or graph)
     assert_same(rope(*given)[0], expected)
     assert seen[2:] == ["compiled"]
+
+
+def test_the_layout_in_use_comes_to_be_tried_first():
+    rope, calls = Rope(4), [(torch.ones(2, heads, 4), None, torch.arange(2)) for heads in (1, 2)]
+    rope(*calls[0]), rope(*calls[1])
+    ((later, earlier),) = cache._plans.values()
+    for _ in range(1000):
+        rope(*calls[0])
+    assert [*cache._plans.values()] == [(earlier, later)]

@@ -1,5 +1,6 @@
 """Inductor's code holds the GPU kernel itself. Without a GPU, that code runs on CPU tensors in Triton's interpreter."""
 
+import importlib
 import random
 import re
 import sys
@@ -8,7 +9,7 @@ from types import SimpleNamespace
 import cases
 import pytest
 import torch
-from torch._inductor import async_compile, codecache, graph, lowering
+from torch._inductor import async_compile, codecache, graph
 from torch._inductor.codegen.triton import TritonKernel
 from torch._inductor.codegen.wrapper import PythonWrapperCodegen
 from torch._inductor.utils import run_and_get_code
@@ -18,7 +19,7 @@ from ropekit import QKNorm, Rope, Store, VNorm, rotate
 from ropekit.call import values
 from ropekit.call.description import from_names
 from ropekit.plans.choice import asked_for
-from ropekit.torch_ops import operators
+from ropekit.torch_ops import inductor
 from ropekit.torch_ops.router import run_call
 
 pytest.importorskip("triton")
@@ -40,6 +41,7 @@ def kernel(monkeypatch):
 
 
 def interpret_inductors_triton(monkeypatch):
+    importlib.import_module("torch._inductor.lowering")
     from ropekit.torch_ops import lowering as ours
 
     def load(_, name, source, device_str):
@@ -57,11 +59,8 @@ def interpret_inductors_triton(monkeypatch):
             return write_other_call(wrapper, name, arguments, **options)
         return wrapper.writeline(f"{name}.run({', '.join(wrapper.prepare_triton_kernel_call(arguments))})")
 
-    def lower(*arguments, **named):
-        assert ours.lower(operators.ROTATE_INTO.call_of(*arguments, **named))
-
     write_other_call = PythonWrapperCodegen._generate_kernel_call_helper
-    monkeypatch.setitem(lowering.lowerings, torch.ops.ropekit.rotate_into.default, lower)
+    monkeypatch.setattr(inductor, "KERNEL_DEVICES", ("cpu",))
     monkeypatch.setattr(ours, "target_of", lambda device: None)
     monkeypatch.setattr(values, "are_checked", lambda on_cpu: False)
     monkeypatch.setattr(graph, "should_assume_input_aligned", lambda x: x.storage_offset() == 0)
@@ -149,6 +148,21 @@ def test_the_kernel_is_in_the_graph_and_gives_the_eager_bits(function, dynamic):
         arguments = arguments_for(21)
         with torch.compiler.set_stance("fail_on_recompile"):
             torch.testing.assert_close(outcome(compiled, arguments), outcome(function, arguments))
+
+
+@pytest.mark.parametrize("view", [lambda x: x[1], lambda x: x[1:].flatten(0, 1)], ids=["a layer", "a slice"])
+def test_a_view_of_an_input_with_an_offset_is_written_where_it_lies(view):
+    def function(k, slots, layers):
+        ROPE(None, k, slots, store=Store(k_cache=view(layers), slots=slots))
+
+    k, expected = randn(5, 1, 32), (buffer := randn(6, 12, 1, 32)).clone()
+    try:
+        torch.compile(function, fullgraph=True)(k, count(5), buffer[2:4])
+    except RuntimeError as error:
+        assert torch.__version__ < "2.13" and "would write to the wrong place" in str(error), error
+    else:
+        function(k, count(5), expected[2:4])
+    torch.testing.assert_close(buffer, expected, rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("seed", range(16 if DEVICE == "cuda" else 3))

@@ -57,7 +57,8 @@ def runner(otherwise: Run, differentiate: Differentiate | None) -> Run:
             plans = ()
         for plan in plans:
             if new := plan.run(settings, tensors, differentiate):
-                if plan is not plans[0] and plan not in plans[:3]:  # A few that alternate would only trade places.
+                # A few layouts that alternate would only trade places, so they seldom move.
+                if plan is not plans[0] and (plan not in plans[:3] or _random.random() < 1 / 32):
                     _move_to_front(key, plan)
                 return new
         return otherwise(describe, settings, tensors)

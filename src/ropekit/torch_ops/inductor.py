@@ -18,6 +18,8 @@ from ..call import private
 from ..call.description import Call
 from ..plans import choice
 
+KERNEL_DEVICES = ("cuda",)
+
 
 def key_compiled_graphs() -> None:
     """A graph on disk holds ropekit's code, as its release and its switches made it."""
@@ -34,14 +36,18 @@ def _source_digest() -> str:
 
 
 def register_lowering(call_of: Callable[..., Call]) -> None:
-    """Call from the fake implementation of `rotate_into`, which Inductor runs before it lowers it."""
+    """Call from the fake implementation of `rotate_into`, which Inductor runs before it lowers it.
+
+    The projection stays an operator, since only the driver launches its clusters.
+    """
     inductor, rotate_into = private.inductor_lowering(), torch.ops.ropekit.rotate_into.default
     if inductor is None or rotate_into in inductor.lowerings:
         return
 
     def lower(*arguments: Any, **named: Any) -> None:
+        _refuse_offset_inputs(inductor.V.graph)
         call = call_of(*arguments, **named)
-        if call.hidden is None and getattr(call, call.lead()).get_device().type == "cuda":  # Clusters need the driver.
+        if call.hidden is None and getattr(call, call.lead()).get_device().type in KERNEL_DEVICES:
             from . import lowering
 
             if lowering.lower(call):
@@ -52,7 +58,7 @@ def register_lowering(call_of: Callable[..., Call]) -> None:
 
 
 def protect_written_views(written: list[Tensor]) -> None:
-    """Three faults in how PyTorch rebuilds a view that an operator writes. Each would silently write elsewhere."""
+    """Two faults in how PyTorch rebuilds a view that an operator writes. Either would silently write elsewhere."""
     if (output := private.dynamo_output()) is not None:
         output.add_graph_finalizer(functools.partial(_guard_offsets, [x.untyped_storage() for x in written]))
     lowering = private.inductor_lowering()
@@ -64,17 +70,16 @@ def protect_written_views(written: list[Tensor]) -> None:
     if offset not in lowering.lowerings or getattr(lowering.lowerings[offset], "_is_fallback_handler", False):
         lowering.register_lowering(offset)(lambda tensor: _traced_value(lowering.V.graph.current_node))
 
-    # Releases that do not record their inputs' offsets add them twice.
-    graph = lowering.V.graph
-    node = getattr(graph, "current_node", None)
-    if node is not None and not hasattr(graph, "graph_input_storage_offsets"):
-        for view in node.all_input_nodes:
-            if view.target is torch.ops.aten.as_strided.default and _is_offset_input(view.args[0]):
-                raise RuntimeError(
-                    f"Inductor in torch {torch.__version__} would write to the wrong place: ropekit writes a slice of "
-                    "an input that does not start at its storage's start. Pass the whole buffer and slice it inside "
-                    "the compiled function, or use torch 2.13 or later"
-                )
+
+def _refuse_offset_inputs(graph: Any) -> None:
+    """Releases that do not record their inputs' offsets add them twice."""
+    for view in () if hasattr(graph, "graph_input_storage_offsets") else graph.current_node.all_input_nodes:
+        if view.target is torch.ops.aten.as_strided.default and _is_offset_input(view.args[0]):
+            raise RuntimeError(
+                f"Inductor in torch {torch.__version__} would write to the wrong place: ropekit writes a slice of "
+                "an input that does not start at its storage's start. Pass the whole buffer and slice it inside "
+                "the compiled function, or use torch 2.13 or later"
+            )
 
 
 def _guard_offsets(storages: list[torch.UntypedStorage], module: GraphModule) -> None:
