@@ -61,7 +61,8 @@ class Store:
         k_cache, v_cache: `[slots, heads, dim]` or `[pages, page_size, heads, dim]`, of any strides, in k's dtype or
             FP8; for a float32 k, also in float16 or bfloat16. FP8 caches get the value rounded to k's dtype, divided by
             the scale and saturated.
-        slots: int32 or int64, one for each token. A negative slot is skipped. Slots must not repeat.
+        slots: int32 or int64, `page * page_size + place` for each token. A negative slot is skipped, and no other may
+            repeat.
         v: Laid out like k, with its own number of heads and width.
         k_scale, v_scale: For FP8 caches: a tensor of one value, or of one for each head.
         keep_k: If false, k goes to the cache only, and the call returns None for it.

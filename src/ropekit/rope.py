@@ -41,7 +41,7 @@ class Rope(nn.Module):
 
     Args:
         head_dim: The width of a head.
-        base: Pair i turns by `base ** (-2 * i / rotary_dim)` radians a position, before scaling.
+        base: Pair i rotates by `base ** (-2 * i / rotary_dim)` radians a position, before scaling.
         rotary_dim, rotary_start, pairing, axes: As in `rotate`.
         scaling: A value from `ropekit.scaling`.
         inv_freq: The `rotary_dim / 2` unscaled frequencies, in place of those from `base`. Scalings that need a
@@ -164,14 +164,14 @@ class Rope(nn.Module):
         """Overwrite keys that this `Rope` has rotated with what they would be `delta` positions later.
 
         It applies no `attention_factor`, since the keys have it. The arithmetic is float32 (float64 for float64), and
-        each shift rounds to the cache's dtype again. FP8 needs no scale, and saturates. Keys that got a weighted norm
-        after their rotation cannot be shifted.
+        each shift rounds to the cache's dtype again, so that errors cancel over many shifts. FP8 needs no scale, and
+        saturates. Keys that got a weighted norm after their rotation cannot be shifted.
 
         Args:
             k_cache: Laid out like k, by `head_axis`. With `slots`: `[slots, heads, head_dim]` or
                 `[pages, page_size, heads, head_dim]`.
             delta: An int, which moves every axis. Or an integer tensor, shaped as `positions` would be for `slots`, or
-                for the cache's tokens.
+                for the cache's tokens; any axis may be 1, as in `[batch, 1]`.
             slots: The int32 or int64 slots that move. A negative one is skipped, and none may repeat.
         """
         if not isinstance(k_cache, Tensor):
@@ -188,7 +188,7 @@ class Rope(nn.Module):
     def cos_sin(self, positions: Tensor, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor]:
         """cos and sin, each `[tokens..., rotary_dim / 2]`: computed in float64, times `attention_factor`, then cast.
 
-        On a device without float64, whole turns are dropped in integers and the rest is float32.
+        On a device without float64, whole circles are dropped in integers and the rest is float32.
         """
         if not isinstance(positions, Tensor):
             raise TypeError(f"positions must be a tensor, got {type(positions).__name__}")

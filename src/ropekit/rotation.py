@@ -49,8 +49,10 @@ def rotate(
             `positions` they are tables `[rows, width]`. Without, their leading axes follow the token axes; or, with as
             many axes as q, they are laid out like q and broadcast against it, so angles may differ by head.
         positions: int32 or int64 rows of the table, following the token axes: leading axes may be 1 or left out.
-            A row outside the table raises IndexError on the CPU, and makes the token's rotated values NaN on a GPU.
-        rotary_dim, rotary_start: Which values of a head rotate; by default all from `rotary_start` on.
+            A row outside the table raises IndexError on the CPU, and makes the token's rotated values NaN on a GPU
+            and in compiled code.
+        rotary_dim, rotary_start: Which values of a head rotate; by default all from `rotary_start` on. Without
+            `rotary_dim`, tables that are half a head wide and hold each angle twice raise.
         pairing: "half" pairs i with i + rotary_dim / 2; "interleaved" pairs 2i with 2i + 1.
         axes: For each pair, the axis of `positions`, then `[n_axes, tokens...]`, that it follows.
         head_axis: 1 reads `[batch, heads, seq, head_dim]`.

@@ -415,9 +415,9 @@ def test_compiled_code_on_a_cpu_checks_values():
     for slots in ([0, 1, 4], [2, 1, 2]):
         with pytest.raises(RuntimeError, match="slots holds"):
             compiled(**good | {"slots": torch.tensor(slots)})
-    assert not k_cache.any()
     with pytest.raises(RuntimeError, match="pass rotary_dim"):
         compiled(**good | {"cos": cos[:, :2].repeat(1, 2), "sin": sin[:, :2].repeat(1, 2)})
+    assert not k_cache.any()
     assert compiled(**good | {"positions": torch.tensor([-1, 8, 9])}).isnan().all(-1).flatten().tolist() == [1, 0, 1]
     with pytest.raises(RuntimeError, match="k and k_cache overlap"):
         torch.compile(function, backend="aot_eager")(**good | {"k": k_cache[1:]})

@@ -14,7 +14,7 @@ from . import private
 from .description import Call, arithmetic_dtype
 from .operands import OPERANDS, Kind
 
-ROWS_IN_A_GRAPH = 64  # A graph looks at a table on every run, so only at its last rows.
+ROWS_IN_A_GRAPH = 64  # A graph looks at a table on every run, so only at the last rows of one that is looked up.
 HALF_WIDE = (
     "cos and sin are half a head wide and hold each angle twice, so they could be for either: pass rotary_dim, "
     "as their width for a value per element of half a head, or as twice that for a value per pair"
@@ -39,16 +39,17 @@ def check_values(call: Call) -> None:
 
 def assert_values(call: Call) -> Call:
     """The same checks as steps of a graph. A failed one may come after the cache's write, which it therefore masks."""
+    failures = []
     if is_half_wide(call):
-        rows = slice(-ROWS_IN_A_GRAPH, None)
-        is_doubled, is_identity = _looks(
-            *[table.flatten(0, -2)[rows] for table in torch.atleast_2d(call.cos, call.sin)]
-        )
-        private.assert_async(is_identity | ~is_doubled, HALF_WIDE)
+        rows = slice(None if call.positions is None else -ROWS_IN_A_GRAPH, None)
+        is_doubled, is_identity = _looks(*[each.flatten(0, -2)[rows] for each in torch.atleast_2d(call.cos, call.sin)])
+        failures.append((is_doubled & ~is_identity, HALF_WIDE))
     for _, name, _, is_bad, _ in _conditions(call) if are_checked(call.device().type == "cpu") else ():
         if name != "positions" or are_checked(False):
-            private.assert_async(~is_bad.any(), f"{name} holds a value that is out of range, repeated or not usable")
-            call = call if call.slots is None else call._replace(slots=call.slots.masked_fill(is_bad.any(), -1))
+            failures.append((is_bad.any(), f"{name} holds a value that is out of range, repeated or not usable"))
+    for has_failed, message in failures:
+        private.assert_async(~has_failed, message)
+        call = call if call.slots is None else call._replace(slots=call.slots.masked_fill(has_failed, -1))
     return call
 
 
