@@ -7,6 +7,7 @@ import functools
 import gc
 import pickle
 import sys
+import types
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -467,6 +468,12 @@ class CallsBetweenNormAndRotation:
         before = self.grow.count
         v = self.grow(x)
         return rotate(q, cos * self.grow.count, sin), v, before
+
+    def precedes_a_field_named_like_a_method(self, x, cos, sin):
+        settings = types.SimpleNamespace(flip=False)
+        q = self.q_norm(heads(self.wq(x)))
+        v = self.grow(x)
+        return rotate(q, cos, -sin if settings.flip else sin), v
 
     def fills_a_list(self, x, cos, sin):
         q = self.q_norm(heads(self.wq(x)))

@@ -60,7 +60,12 @@ class Attention(nn.Module):
 SQUARES = ["y.pow(2)", "(y * y)", "torch.square(y)", "(y ** 2)"]
 MEANS = ["{}.mean(-1, keepdim=True)", "torch.mean({}, dim=-1, keepdim=True)", "{}.mean(3, True)"]
 DIVISIONS = ["y * torch.rsqrt({} + self.eps)", "y / (self.eps + {}).sqrt()", "({} + self.eps) ** -0.5 * y"]
-WEIGHTS = ["y.to(x.dtype)", "self.weight * y.type_as(x)", "y * (1.0 + self.weight.float())", "y * self.weight + self.bias"]
+WEIGHTS = [
+    "y.to(x.dtype)",
+    "self.weight * y.type_as(x)",
+    "y * (1.0 + self.weight.float())",
+    "y * self.weight + self.bias",
+]
 LIBRARY_NORMS = [
     "F.rms_norm(x, (x.shape[-1],), self.weight, self.eps)",
     "F.layer_norm(x, x.shape[-1:], self.weight, self.bias, eps=self.eps)",
@@ -105,7 +110,7 @@ STATEMENTS = [
 ]
 REPLACEMENTS = [
     ("norm", "self.eps", "0.3"),
-    ("norm", "self.eps", "self.weight"),
+    ("norm", "+ self.eps", "+ self.weight"),
     ("norm", "self.weight", "self.weight.detach()"),
     ("norm", "self.weight", "self.weight.flip(0)"),
     ("norm", "-1, keepdim", "1, keepdim"),

@@ -22,6 +22,7 @@ from ..proof import Refused, source
 from ..proof.graph import Names
 from ..proof.guards import Guards, checking
 from ..proof.paths import Traced
+from .forecast import forecast
 from .libraries import wrapped_for_hub_kernel
 from .report import warn_unfused
 from .segment import PatchOptions, Segment
@@ -57,7 +58,8 @@ class Editor:
         """Run the paths in place of the statements, for as long as the guards hold."""
         names, prelude = guards.names, paths[0].tracer.recorder.prelude
         sources = [*dict.fromkeys(node.target for each in paths for node in each.path.nodes if node.op == "input")]
-        segment = Segment([each.path for each in paths], sources, options).shared()
+        fused = {id(each.path) for each in paths if forecast([each], options).fused}
+        segment = Segment([each.path for each in paths], sources, options, fused).shared()
         lines = checking(guards.checks, f"{names.of(_changed)}()")
         for place, step in enumerate(prelude):
             value = step.target if step.op == "input" else names.call(step, {n: n.target for n in step.operands})

@@ -22,7 +22,7 @@ from ..proof import Refused
 from ..proof.graph import Node, Path, as_function, leaves, with_replacements
 from ..proof.guards import is_constant
 from ..proof.lengths import SIZES, Lengths, flattened
-from ..proof.match import matches
+from ..proof.match import MISFIT, matches
 from ..proof.record import Record, recorded
 from . import launches, projections
 from .report import warn_unfused
@@ -41,8 +41,9 @@ class PatchOptions(NamedTuple):
 class Segment:
     """Statements that write nothing, as their paths. `run` gives their outputs, or None if they take no such path."""
 
-    def __init__(self, paths: Sequence[Path], inputs: Sequence[str], options: PatchOptions) -> None:
-        self.paths, self.inputs, self.options = paths, inputs, options
+    def __init__(self, paths: Sequence[Path], inputs: Sequence[str], options: PatchOptions, fused: set[int]) -> None:
+        """`fused` are the `id`s of the paths whose norms the report counts as fused."""
+        self.paths, self.inputs, self.options, self.fused = paths, inputs, options, fused
         self.replays = tuple([as_function(path, inputs) for path in paths])
         self.by_shapes: dict[Any, Callable[..., Any]] = {}
         self.by_path: dict[Any, list[tuple[Lengths, Callable[..., Any]]]] = {}
@@ -132,7 +133,10 @@ class Segment:
         return functools.partial(function, lengths.sizes)
 
     def _fused(self, path: Path, record: Record, inputs: Sequence[Any], lengths: Lengths | None) -> Callable[..., Any]:
+        is_promised = id(path) in self.fused
         found, reasons = matches(path := record.settle(path), record, self.options.fuse_norm)
+        if is_promised and not reasons and not any(match.norm for match in found):
+            reasons = [MISFIT]
         for reason in reasons:
             warn_unfused(f"a patched model {reason}")
         new: dict[Node, Node] = {}

@@ -15,6 +15,7 @@ from .rotations import Rotation, is_needed, rotations_at, views_between
 from .rows import order_of
 
 INEXACT = "a complex product or `addcmul` can be matched only to a rounding, so it is taken only with its norm"
+MISFIT = "has a norm whose axes or dtypes the kernel lacks"
 
 
 class Match(NamedTuple):
@@ -56,7 +57,7 @@ def _match_at(outline: Outline, path: Path, record: Record, fuse_norm: bool, mis
                     return checked
                 has_norm = True
             if rotation.is_exact:
-                misfits += ["has a norm whose axes or dtypes the kernel lacks"] * has_norm
+                misfits += [MISFIT] * has_norm
                 return Match(rotation, rotation.x, rotation.result)
             is_inexact = True
     except Refused:

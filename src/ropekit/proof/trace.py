@@ -148,7 +148,7 @@ class Tracer(Interpreter):
     def operate(self, op: str, function: Any, *args: Any) -> Any:
         if op in ("is", "is_not") and all(isinstance(each, Node) for each in args):
             op = "identity"  # Of two tensors, no shape tells that.
-        if op in ("is", "is_not") and args[1] is None:
+        if op in ("is", "is_not") and args[1] is None and not isinstance(args[0], Bound):
             if not isinstance(args[0], Node) or args[0].is_tensor:
                 return function(*args)
             if args[0].op == "input":  # The object itself may be of any kind, and need not enter the graph.
@@ -192,6 +192,8 @@ class Tracer(Interpreter):
     def truth(self, value: Any) -> bool:
         if isinstance(value := self.recorder.current(value), Node):
             return self.recorder.branch(value)
+        if isinstance(value, Bound):  # Of an object that is no tensor, `.half` may be anything.
+            raise Refused("tests what may be no method")
         if isinstance(value, Known) and (hasattr(value.value, "__len__") or hasattr(type(value.value), "__bool__")):
             self.guards.require(f"bool({value.source}) is {bool(value.value)}")
             return bool(value.value)
