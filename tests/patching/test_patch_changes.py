@@ -408,6 +408,15 @@ class Forwards:
         k[0].zero_()
         return q, k
 
+    def write_to_what_was_cloned(self, x, cos, sin):
+        q = heads(x)
+        q[:, :, 1:] = rotate(q[:, :, 1:].clone(), cos[1:].clone(), sin[1:])
+        cos.zero_()
+        return q
+
+    def mistake_in_a_branch_not_taken(self, x, cos, sin):
+        return rotate(F.rms_norm(heads(x), WIDTH) if x.shape[0] > 100 else heads(x), cos, sin)
+
     def unused_keys(self, x, cos, sin):
         q, k = rotate(self.q_norm(heads(self.wq(x))), cos, sin), rotate(self.k_norm(heads(self.wk(x))), cos, sin)
         EVENTS.append(k.sum().item())
@@ -636,14 +645,30 @@ def test_replicas_are_searched_once():
         assert launches(replica(model)) == ["norm"]
 
 
+class OwnState(Layer):
+    def __getstate__(self):
+        return "version 1", dict(vars(self))
+
+    def __setstate__(self, state):
+        vars(self).update(state[1])
+
+
+class OwnCopy(Layer):
+    def __copy__(self):
+        vars(twin := object.__new__(OwnCopy)).update(vars(self))
+        return twin
+
+
+@pytest.mark.parametrize("cls", [Layer, OwnState, OwnCopy])
 @pytest.mark.parametrize("copier", [copy.copy, copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
-def test_a_copy_runs_with_its_own_state(copier):
+def test_a_copy_runs_with_its_own_state(copier, cls):
     def run(model):
         twin = copier(model)
         twin._modules = twin._modules | {"q_norm": Norm()}
         return inference(twin), inference(model)
 
-    assert launches(copier(agree(Layer, run=run)[0])) == ["norm"]
+    model, report = agree(cls, run=run)
+    assert (launches(copier(model)), [*report.skipped]) == (([], [""]) if cls is OwnCopy else (["norm"], []))
 
 
 def test_a_model_that_its_own_function_holds_is_freed():

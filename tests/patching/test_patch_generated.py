@@ -77,7 +77,8 @@ ROTATIONS = [
     ELEMENTS + "a, b = x.chunk(2, -1); y = torch.addcmul(cos * x, torch.cat((-b, a), -1), sin)",
     NEIGHBOURS + "y = x * cos + torch.stack((-x[..., 1::2], x[..., ::2]), -1).flatten(-2) * sin",
     "a, b = x.chunk(2, -1); y = torch.cat((a * cos - b * sin, b * cos + a * sin), -1)",
-    "a, b = x.unflatten(-1, (-1, 2)).unbind(-1); y = torch.stack((a * cos - b * sin, a * sin + b * cos), -1).flatten(3)",
+    "a, b = x.unflatten(-1, (-1, 2)).unbind(-1); "
+    "y = torch.stack((a * cos - b * sin, a * sin + b * cos), -1).flatten(3)",
     "a, b = x[..., ::2], x[..., 1::2]; y = torch.empty_like(x); "
     "y[..., ::2] = a * cos - b * sin; y[..., 1::2] = b * cos + a * sin",
     "y = x * torch.cat((cos, cos), -1) + x.roll(x.shape[-1] // 2, -1) * torch.cat((-sin, sin), -1)",

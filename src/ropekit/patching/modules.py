@@ -75,7 +75,9 @@ def patch(model: Any, *, fuse_norm: bool = True, fuse_projection: bool = False) 
             continue
         alive.add(proof)
         findings = proof.patched.findings
-        if proof.patched.copy is not None and _install(module, proof):
+        if proof.patched.copy is not None and _copies_itself(type(module)):
+            report.skipped[name] = "its class has its own way to be copied, so a copy could run the original's forward"
+        elif proof.patched.copy is not None and _install(module, proof):
             absorbed |= {f"{name}.{name_of(origin)}".lstrip(".") for origin in findings.absorbed}
             _add(report, name, findings, options)
         elif proof.patched.copy is not None:
@@ -133,6 +135,12 @@ def _proof_for(module: nn.Module, options: PatchOptions, may_search: bool = True
         result = patched(forward, {inner.__code__.co_varnames[0]: module}, options)
         _proofs.add(found := _Proof(forward, inner, inner.__code__, options, result))
     return found
+
+
+def _copies_itself(cls: type) -> bool:
+    return any(
+        getattr(cls, n, None) is not getattr(object, n, None) for n in ("__copy__", "__reduce__", "__reduce_ex__")
+    )
 
 
 def _install(module: nn.Module, proof: _Proof) -> bool:
@@ -225,9 +233,10 @@ def _replicate(module: nn.Module) -> nn.Module:
 
 
 def _reduce(module: nn.Module, protocol: int) -> Any:
-    state = dict(module.__getstate__())
-    _uninstall(module, state)
-    return _revive, (_PICKLE_VERSION, type(module), tuple(vars(module)[_MARK][0].options)), state
+    stock: nn.Module = object.__new__(type(module))
+    vars(stock).update(vars(module))
+    _uninstall(module, vars(stock))
+    return _revive, (_PICKLE_VERSION, type(module), tuple(vars(module)[_MARK][0].options)), stock.__getstate__()
 
 
 def _revive(version: int, cls: type, options: Any) -> nn.Module:

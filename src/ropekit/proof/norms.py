@@ -11,7 +11,7 @@ import torch
 from ..call.description import arithmetic_dtype
 from ..call.operands import FLOATS
 from . import allowed
-from .graph import Node, ancestors, equal
+from .graph import Node, ancestors, equal, leaves
 from .record import Meta, Record, holds, same
 
 
@@ -93,7 +93,7 @@ def _factors(node: Any, power: float = 1) -> list[tuple[Any, float]]:
 def _unweighted(result: Node, factors: list[tuple[Any, float]]) -> Norm | None:
     if len(factors) == 1 and factors[0][1] == 1 and isinstance(node := casts_of(factors[0][0])[-1], Node):
         sizes, subtract_mean = node.argument(1, "normalized_shape"), node.op == "layer_norm"
-        if node.op not in ("rms_norm", "layer_norm") or not (isinstance(sizes, Node) or len(sizes) == 1):
+        if node.op not in ("rms_norm", "layer_norm") or not (isinstance(sizes, Node) or len(leaves(sizes)) == 1):
             return None
         eps, bias = node.argument(3 + subtract_mean, "eps", 1e-5 if subtract_mean else None), None
         bias = node.argument(3, "bias") if subtract_mean else None

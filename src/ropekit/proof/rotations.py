@@ -44,7 +44,9 @@ def rotations_at(outline: Outline, path: Path, record: Record) -> Iterator[Rotat
     """Those that take in the most steps come first. Raises, at the end, with the reason why there is no other."""
     reason = Refused(OTHER)
     results = [node for node in reversed(followers(path, outline.total)) if _is_float(record[node])]
-    for x in [node for node in reversed(outline.origins) if _is_float(record[node]) and len(record[node].shape) > 1]:
+    # The backward pass may read x, and code that clones a tensor may go on to overwrite it.
+    last = next((place for place, node in enumerate(outline.origins) if node.op == "clone"), None)
+    for x in [node for node in outline.origins[last::-1] if _is_float(record[node]) and len(record[node].shape) > 1]:
         shape = record[x].shape
         values = [Values(path, record, x, deep) for deep in (True, False)]
         for result, each in itertools.product(results, values):

@@ -146,7 +146,7 @@ class Values:
             return self._table(each, lead)
 
         try:
-            if self.deep or node.op not in allowed.COPIES:
+            if (self.deep and node.op != "clone") or node.op not in allowed.COPIES:
                 return self._moved(node, lead, operand)
         except Refused:
             pass  # The model's own steps make it.
