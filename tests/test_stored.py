@@ -11,7 +11,7 @@ from stored import subjects
 
 from ropekit import scaling
 from ropekit.cli import main
-from ropekit.patching import work
+from ropekit.patching import projections
 
 FIRST = Path(__file__).parent / "stored" / "format_1"
 RESULTS = torch.load(FIRST / "results.pt")
@@ -50,7 +50,11 @@ def test_patched_models():
 def test_a_patched_model_with_fused_projections():
     folder = FIRST.with_name("format_2")
     model, results = pickle.loads((folder / "patched.pickle").read_bytes()), torch.load(folder / "results.pt")
-    with mock.patch.object(work, "project", wraps=work.project) as project:
+    with (
+        mock.patch.object(projections, "token_limit", return_value=100),
+        mock.patch.object(projections, "project", wraps=projections.project) as project,
+        ropekit.use_backend("torch"),
+    ):
         assert_same(model(*results["attention inputs"]), results["patched"])
     assert project.call_count == 1 and model.__reduce_ex__(2)[1] == (2, subjects.Attention, (True, True))
 

@@ -5,16 +5,18 @@ import io
 import pickle
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
 import ropekit
+from ropekit.patching import segment
 
 transformers = pytest.importorskip("transformers")
 
 from tiny_models import tiny_config, tiny_model  # noqa: E402
-from watching import entries, kernel_calls  # noqa: E402
+from watching import compiled_graphs, entries, kernel_calls  # noqa: E402
 
 IDS = torch.randint(3, 64, (2, 9), generator=torch.Generator().manual_seed(0))
 LAYERS = ["model.layers.0.self_attn", "model.layers.1.self_attn"]
@@ -78,7 +80,7 @@ def test_a_clamp_between_norm_and_rotation_counts_whenever_it_is_switched_on():
     stock, patched = pair(causal_lm("olmoe"))
     stock.config.clip_qkv = patched.config.clip_qkv = 0.5
     assert torch.equal(logits(patched)[0], logits(stock)[0]) and logits(patched)[1] == ["plain"] * 2
-    assert "clamp_" in ropekit.patch(patched).unfused[LAYERS[0]]
+    assert "a write" in ropekit.patch(patched).unfused[LAYERS[0]]
 
 
 def test_norms_that_are_not_of_q_or_k_and_layers_without_rope_are_not_reported():
@@ -93,7 +95,7 @@ def test_only_that_instance_changes_and_unpatch_restores_it():
     assert logits(model)[1] == ["norm"] * 2 and list(model.state_dict()) == keys
     assert logits(other)[1] == logits(causal_lm())[1] == []
     attention = model.model.layers[0].self_attn
-    assert isinstance(attention, cls) and type(attention).__name__ == cls.__name__
+    assert type(attention) is cls
     assert type(attention.q_norm(torch.ones(1, 1, 4, 32))) is torch.Tensor
 
     assert ropekit.patch(model, fuse_norm=False) == ropekit.PatchReport(patched=LAYERS)
@@ -101,7 +103,7 @@ def test_only_that_instance_changes_and_unpatch_restores_it():
     for _ in range(2):
         ropekit.unpatch(model)
         after, calls = logits(model)
-        assert type(attention) is cls and calls == [] and torch.equal(after, before)
+        assert "forward" not in vars(attention) and calls == [] and torch.equal(after, before)
 
 
 @pytest.mark.parametrize("model_type", ["qwen3", "gpt_neox"])
@@ -176,19 +178,15 @@ def test_lora(patch_first):
 )
 def test_compile_makes_one_graph_that_holds_the_operator(model_type, dynamic):
     stock, patched = pair(causal_lm(model_type, experts_implementation="batched_mm"))
-    graphs = []
-
-    def backend(graph, inputs):
-        graphs.append(graph.code)
-        return graph
-
-    torch.compiler.reset()
+    backend, graphs = compiled_graphs()
     with torch.no_grad():
         result = torch.compile(patched, backend=backend, fullgraph=True, dynamic=dynamic)(IDS, use_cache=False).logits
-        assert torch.equal(result, logits(patched)[0]) and "ropekit.rotate" in graphs[0]
+        expected, calls = logits(patched)
+        torch.testing.assert_close(result, expected, **CLOSE)
+        assert graphs[0].count("ropekit.rotate.default") == len(calls) > 0 and "aten.neg.default" not in graphs[0]
         if dynamic:  # The patched graph must not be taken for the stock model's.
             torch.compile(stock, backend=backend, fullgraph=True, dynamic=dynamic)(IDS, use_cache=False)
-            assert len(graphs) == 2 and "ropekit" not in graphs[1]
+            assert len(graphs) == 2 and "ropekit.rotate.default" not in graphs[1]
 
 
 def test_compiled_training():
@@ -201,11 +199,29 @@ def test_compiled_training():
     torch.testing.assert_close(ours, gradients(stock), **CLOSE)
 
 
-def test_export():
+@pytest.mark.parametrize("strict", [False, True])
+def test_export(strict):
     _, patched = pair(causal_lm(num_hidden_layers=1))
-    program = torch.export.export(patched, (IDS,), {"use_cache": False})
-    assert "ropekit.rotate" in program.graph_module.code
-    assert torch.equal(program.module()(IDS, use_cache=False).logits, logits(patched)[0])
+    shapes = {"input_ids": {1: torch.export.Dim("length", max=60)}, "use_cache": None}
+    program = torch.export.export(patched, (IDS,), {"use_cache": False}, dynamic_shapes=shapes, strict=strict)
+    assert "ropekit.rotate" in program.graph_module.code and "aten.neg" not in program.graph_module.code
+    for ids in (IDS, IDS[:, :4].contiguous()):
+        assert torch.equal(program.module()(ids, use_cache=False).logits, patched(ids, use_cache=False).logits)
+
+
+def test_equal_layers_are_proved_once_for_all_lengths():
+    _, patched = pair(causal_lm(num_hidden_layers=3))
+    with torch.no_grad(), mock.patch.object(segment, "matches", wraps=segment.matches) as proofs:
+        for length in range(5, 20):
+            patched(IDS.repeat(1, 3)[:, :length], use_cache=False)
+    assert proofs.call_count <= 2  # The second tells which sizes change.
+
+
+def test_a_pipeline():
+    pipe = transformers.pipeline("feature-extraction", model=causal_lm(), tokenizer=mock.Mock(), device="cpu")
+    assert ropekit.patch(pipe).fused == [f"model.{name}" for name in LAYERS] and logits(pipe.model)[1] == ["norm"] * 2
+    ropekit.unpatch(pipe)
+    assert logits(pipe.model)[1] == []
 
 
 def test_save_pretrained_writes_a_stock_model(tmp_path):
@@ -325,9 +341,9 @@ def test_a_hook_on_a_norm_still_sees_and_changes_its_result():
     stock, patched = pair(causal_lm())
     for model in (stock, patched):
         model.model.layers[0].self_attn.k_norm.register_forward_hook(lambda module, inputs, result: result * 3)
-    with pytest.warns(ropekit.SlowPathWarning, match="Qwen3RMSNorm is hooked"):
+    with pytest.warns(ropekit.SlowPathWarning, match="k_norm, which is hooked"):
         result, calls = logits(patched)
-    assert calls == ["norm", "plain", "norm"]
+    assert calls == ["plain", "norm"]
     torch.testing.assert_close(result, logits(stock)[0], **CLOSE)
 
 

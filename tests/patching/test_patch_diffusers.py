@@ -8,13 +8,13 @@ import pickle
 import pytest
 import torch
 from torch import randn
-from watching import kernel_calls
+from watching import compiled_graphs, kernel_calls
 
 import ropekit
 
 diffusers = pytest.importorskip("diffusers")
 
-from diffusers.models import attention_processor, embeddings  # noqa: E402
+from diffusers.models import embeddings  # noqa: E402
 from diffusers.models.transformers.transformer_flux import FluxAttnProcessor  # noqa: E402
 
 pytestmark = pytest.mark.filterwarnings("error::ropekit.SlowPathWarning")
@@ -200,13 +200,19 @@ def test_fuse_qkv_projections(name):
         assert_alike(patched, stock, step, MODELS[NAMES[name]][3])
 
 
+class Unrotated:
+    def __call__(self, attention, x, text=None, mask=None, image_rotary_emb=None):
+        return x if text is None else (x, text)
+
+
 def test_attention_backends_and_processors(flux):
     patched, stock, step = flux
     patched.set_attention_backend("_native_math")
     assert_alike(*flux)
     patched.set_attention_backend("native")
-    with pytest.warns(UserWarning, match="no longer rotates with ropekit"):
-        patched.set_attn_processor(attention_processor.AttnProcessor2_0())
+    patched.set_attn_processor(Unrotated())
+    with pytest.warns(ropekit.SlowPathWarning, match="no rotation is found"):
+        assert step(patched)[1] == []
     shared = FluxAttnProcessor()
     for model in (patched, stock):
         model.set_attn_processor(shared)
@@ -229,9 +235,8 @@ def test_repeated_blocks_compile_once_and_into_one_graph(monkeypatch):
     monkeypatch.setitem(MODELS[NAMES[name]][0], "num_layers", 2)
     stock, step = built(name)
     ropekit.patch(patched := copy.deepcopy(stock))
-    graphs = []
-    torch.compiler.reset()
-    patched.compile_repeated_blocks(backend=lambda graph, _: graphs.append(graph.code) or graph, fullgraph=True)
+    backend, graphs = compiled_graphs()
+    patched.compile_repeated_blocks(backend=backend, fullgraph=True)
     with torch.no_grad():
         torch.testing.assert_close(step(patched)[0], step(stock)[0], **CLOSE)
-    assert len(graphs) == 1 and graphs[0].count("ropekit.rotate") == len(MODELS[NAMES[name]][3])
+    assert len(graphs) == 1 and graphs[0].count("ropekit.rotate.default") == len(MODELS[NAMES[name]][3])

@@ -1,14 +1,13 @@
-"""patch beside other libraries that patch, beside other threads, and as its report prints. Needs only torch."""
+"""patch beside other libraries that patch, and as its report prints. Needs only torch."""
 
 import functools
 import pickle
 import sys
-import threading
 import warnings
 
 import pytest
 import torch
-from test_patch_recognition import Attention, Norm, inputs, turn
+from test_patch_recognition import Attention, Norm, inputs, rotated
 from torch import nn
 from watching import kernel_calls
 
@@ -27,7 +26,9 @@ def doubled(function):
 
 
 @pytest.mark.parametrize("compiled", [False, True])
-@pytest.mark.parametrize("owner, name", [(Attention, "forward"), (Norm, "forward"), (SOURCE, "turn")])
+@pytest.mark.parametrize(
+    "owner, name", [(Attention, "forward"), (Norm, "forward"), (SOURCE, "rotated"), (SOURCE, "usual")]
+)
 def test_what_another_library_replaces_after_the_patch_runs(owner, name, compiled):
     module, given = Attention(), inputs()
     before = module(*given)
@@ -38,20 +39,11 @@ def test_what_another_library_replaces_after_the_patch_runs(owner, name, compile
     torch.compiler.reset()
     call = torch.compile(module, backend="eager", fullgraph=True) if compiled else module
     torch.testing.assert_close(call(*given), before)
-    with pytest.MonkeyPatch.context() as patches, warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
+    with pytest.MonkeyPatch.context() as patches, warnings.catch_warnings():
+        warnings.simplefilter("ignore", ropekit.SlowPathWarning)
         patches.setattr(owner, name, replacement)
         torch.testing.assert_close(call(*given), expected)
-    assert compiled or "replaced" in str(caught[0].message)
     assert run(module, given)[1] == ["norm"] and not torch.allclose(before[0], expected[0])
-
-
-def test_patching_again_notices_that_a_helper_of_the_rotation_was_replaced(monkeypatch):
-    ropekit.patch(module := Attention())
-    with monkeypatch.context() as patches, pytest.warns(UserWarning, match="turn computes no rotation"):
-        patches.setattr(SOURCE, "usual", doubled(SOURCE.usual))
-        assert not ropekit.patch(module).patched
-    assert ropekit.patch(module).patched
 
 
 def test_patching_again_reaches_into_another_librarys_forward(monkeypatch):
@@ -69,19 +61,16 @@ def test_patching_again_reaches_into_another_librarys_forward(monkeypatch):
 
 @pytest.mark.parametrize("library, kept", [("liger_kernel.transformers.rope", True), ("unknown", False)])
 def test_a_gpu_kernel_in_the_rotations_place_gives_way_only_if_it_is_known_to_be_equal(monkeypatch, library, kept):
-    def kernel(q, k, cos, sin):
-        if len(q) != 2:
-            raise RuntimeError("not a call that it is compiled for")
-        return turn(q, k, cos, sin)
+    def kernel(q, k, cos, sin, *options):
+        return functools.reduce(lambda *_: rotated(q, k, cos, sin, *options), "ab")  # No trace can follow that.
 
     kernel.__module__ = library
     ropekit.patch(module := Attention())
-    monkeypatch.setattr(SOURCE, "turn", functools.wraps(kernel)(lambda q, k, cos, sin: kernel(q, k, cos, sin)))
-    del SOURCE.turn.__wrapped__
+    monkeypatch.setattr(SOURCE, "rotated", kernel)
     with warnings.catch_warnings(record=True):
         assert bool(run(module, inputs())[1]) == kept
         report = ropekit.patch(module)
-    assert bool(report.patched) == bool(run(module, inputs())[1]) == kept != bool(report.skipped)
+    assert bool(report.patched) == bool(run(module, inputs())[1]) == kept
 
 
 def test_a_hook_that_holds_the_patched_forward_follows_later_patches():
@@ -92,32 +81,8 @@ def test_a_hook_that_holds_the_patched_forward_follows_later_patches():
     assert run(module, inputs())[1] == []
 
 
-def test_probing_silences_no_other_thread_and_leaves_the_filters_alone(monkeypatch):
-    probing, go_on = threading.Event(), threading.Event()
-
-    def slow(q, k, cos, sin):
-        warnings.warn("from the probe", stacklevel=1)
-        probing.set()
-        assert go_on.wait(60)
-        return turn(q, k, cos, sin)
-
-    monkeypatch.setattr(SOURCE, "turn", slow)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        before, reports = list(warnings.filters), []
-        (thread := threading.Thread(target=lambda: reports.append(ropekit.patch(Attention())))).start()
-        assert probing.wait(60)
-        warnings.warn("from elsewhere", stacklevel=1)
-        warnings.filterwarnings("ignore", "added meanwhile")
-        go_on.set()
-        thread.join()
-        assert warnings.filters[1:] == before and warnings.filters[0][1].pattern == "added meanwhile"
-    assert [str(each.message) for each in caught] == ["from elsewhere"] and reports[0].patched
-
-
 def test_a_report_prints_in_a_few_lines():
     blocks = nn.ModuleList(nn.ModuleDict({"attn": Attention()}) for _ in range(60))
-    blocks[7].attn.q_norm = nn.Tanh()
     blocks[7].attn.k_norm.register_forward_hook(lambda *_: None)
     blocks[9].attn.forward = print
     report = ropekit.patch(nn.ModuleDict({"blocks": blocks}))

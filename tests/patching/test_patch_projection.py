@@ -7,7 +7,7 @@ import pickle
 import pytest
 import torch
 from torch import nn
-from watching import entries, kernel_calls
+from watching import always_projecting, compiled_graphs, entries, kernel_calls
 
 import ropekit
 
@@ -19,26 +19,33 @@ from tiny_models import tiny_model
 projected_pair = functools.partial(pair, fuse_projection=True)
 
 
+def projecting_logits(model):
+    with always_projecting():
+        return logits(model)
+
+
 def test_it_changes_no_weight_and_is_off_by_default():
     model = causal_lm()
     before = {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}
     assert ropekit.patch(model).projected == []
     assert ropekit.patch(model, fuse_projection=True) == ropekit.PatchReport(LAYERS, fused=LAYERS, projected=LAYERS)
-    with entries(nn.Linear.forward) as linears:
+    with entries(nn.Linear.forward) as linears, always_projecting():
         assert logits(model)[1] == ["projected norm"] * 2
     attention = model.model.layers[0].self_attn
     assert [child for child in attention.children() if child in linears] == [attention.o_proj]
     assert before == {name: tensor.data_ptr() for name, tensor in model.state_dict().items()}
     for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert logits(clone)[1] == ["projected norm"] * 2
+        with always_projecting():
+            assert logits(clone)[1] == ["projected norm"] * 2
 
 
-@pytest.mark.parametrize("model_type", ["qwen3", "glm", "olmo2", "hunyuan_v1_dense"])
+@pytest.mark.parametrize("model_type", ["qwen3", "glm", "hunyuan_v1_dense", "phi3", "gpt_neox", "qwen3_next"])
 def test_the_kernel_takes_what_the_patch_hands_it(model_type):
-    """With a norm, biases and partial adjacent pairs, a norm across heads, and one that follows."""
+    """With a norm; biases and partial adjacent pairs; a norm that follows; one layer cut by slices, or by head; a gate."""
     pytest.importorskip("triton")
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    stock, patched = projected_pair(tiny_model(model_type, num_hidden_layers=1).to(device, torch.float16))
+    layers = {"layer_types": ["full_attention"]} if model_type == "qwen3_next" else {}
+    stock, patched = projected_pair(tiny_model(model_type, num_hidden_layers=1, **layers).to(device, torch.float16))
     with torch.no_grad(), ropekit.use_backend("triton"), kernel_calls() as calls:
         ours, theirs = (model(IDS[:, :3].to(device), use_cache=False)[0] for model in (patched, stock))
     assert len(calls) == 1 and calls[0].startswith("projected")
@@ -51,12 +58,7 @@ def test_without_fuse_norm_modules_that_have_a_norm_are_left_out():
         stock, patched = projected_pair(model := causal_lm(model_type).bfloat16(), fuse_norm=False)
         assert torch.equal(logits(patched)[0], logits(stock)[0]) and logits(patched)[1] == ["plain"] * 2
         report = ropekit.patch(model, fuse_norm=False, fuse_projection=True)
-        assert not report.projected and report.unfused[LAYERS[0]] == "not projected: the q/k norm is not fused"
-
-
-def test_a_packed_projection_is_left_alone_with_the_reason():
-    report = ropekit.patch(causal_lm("phi3"), fuse_projection=True)
-    assert report.patched == LAYERS and not report.projected and "qkv_proj" in report.unfused[LAYERS[0]]
+        assert not report.projected and report.unfused[LAYERS[0]].startswith("not projected")
 
 
 class Doubling(nn.Linear):
@@ -74,7 +76,7 @@ class Doubled(torch.Tensor):
 
 
 CHANGES = {
-    "wrapped": lambda linear: setattr(linear, "__class__", Doubling),
+    "computes more": lambda linear: setattr(linear, "__class__", Doubling),
     "hooked": lambda linear: linear.register_forward_hook(lambda module, given, result: 2 * result),
     "another forward": lambda linear: setattr(linear, "forward", lambda x: 2 * nn.Linear.forward(linear, x)),
     "quantised": lambda linear: setattr(linear, "weight", nn.Parameter(linear.weight.detach().as_subclass(Doubled))),
@@ -89,12 +91,12 @@ def test_a_projection_that_is_not_plain_runs_as_it_is(change, name):
     for model in (stock, patched):
         CHANGES[change](getattr(model.model.layers[0].self_attn, name))
     expected = logits(stock)[0]
-    with pytest.warns(ropekit.SlowPathWarning, match=f"a projection .*{change}"):
-        after = logits(patched)
+    with pytest.warns(ropekit.SlowPathWarning, match="still rotates with ropekit, but projects apart"):
+        after = projecting_logits(patched)
     report = ropekit.patch(patched, fuse_projection=True)
     assert (report.fused, report.projected) == (LAYERS, LAYERS[1:])
-    assert name in report.unfused[LAYERS[0]] and change in report.unfused[LAYERS[0]]
-    for result, calls in (after, logits(patched)):
+    assert change == "computes more" or name in report.unfused[LAYERS[0]]
+    for result, calls in (after, projecting_logits(patched)):
         torch.testing.assert_close(result, expected, **CLOSE)
         assert calls == ["norm", "projected norm"]
 
@@ -119,10 +121,9 @@ def test_generating_training_and_autocast():
 
 def test_it_compiles_into_one_graph_for_every_length():
     stock, patched = projected_pair(causal_lm(num_hidden_layers=1))
-    graphs = []
-    torch.compiler.reset()
-    compiled = torch.compile(patched, backend=lambda g, _: graphs.append(g.code) or g, fullgraph=True, dynamic=True)
-    with torch.no_grad():
+    backend, graphs = compiled_graphs()
+    compiled = torch.compile(patched, backend=backend, fullgraph=True, dynamic=True)
+    with torch.no_grad(), always_projecting():
         for ids in (IDS, IDS[:, :5].contiguous()):
             torch.testing.assert_close(compiled(ids, use_cache=False).logits, stock(ids).logits, **CLOSE)
-    assert len(graphs) == 1 and "ropekit.rotate" in graphs[0] and "q_proj_parameters_weight" in graphs[0]
+    assert len(graphs) == 1 and graphs[0].count("aten.mm.default") == 5  # o_proj, the MLP and the head

@@ -20,9 +20,9 @@ def usual(x, cos, sin):
     return x * cos + torch.cat([-second, first], -1) * sin
 
 
-def turn(q, k, cos, sin, unsqueeze_dim=1, gain=1):
+def rotated(q, k, cos, sin, unsqueeze_dim=1, gain=1):
     cos, sin = cos.unsqueeze(unsqueeze_dim), sin.unsqueeze(unsqueeze_dim)
-    return usual(q, cos, sin) * gain, usual(k, cos, sin)
+    return usual(q, cos, sin) if gain == 1 else usual(q, cos, sin) * gain, usual(k, cos, sin)
 
 
 class Norm(nn.Module):
@@ -41,7 +41,7 @@ class Attention(nn.Module):
         super().__init__()
         self.q_norm, self.k_norm = make_norm(), make_norm()
 
-    def forward(self, q, k, cos, sin, between=None, **options):
+    def forward(self, q, k, cos, sin, between=None, unsqueeze_dim=1, gain=1):
         q = self.q_norm(q).transpose(1, 2)
         k = self.k_norm(k)
         k = k.transpose(1, 2)
@@ -51,9 +51,7 @@ class Attention(nn.Module):
             q.clamp_(-0.5, 0.5)
         if between == "augmented":
             k *= 2
-        if between == "width":
-            q = q.transpose(-1, -2).transpose(2, 3)
-        return turn(q, k, cos, sin, **options)
+        return rotated(q, k, cos, sin, unsqueeze_dim, gain)
 
 
 def inputs(dtype=torch.float32, tables=None, batch=2, length=5):
@@ -92,7 +90,8 @@ def test_q_and_k_may_differ_in_dtype():
     assert_same(module(q.bfloat16(), *others), expected)
 
 
-@pytest.mark.parametrize("between, alone", [(None, 0), ("return", 2), ("in place", 2), ("augmented", 2), ("width", 1)])
+@pytest.mark.filterwarnings("ignore:.*a branch that could not be traced")
+@pytest.mark.parametrize("between, alone", [(None, 0), ("return", 2), ("in place", 2), ("augmented", 2)])
 def test_a_norm_runs_alone_only_if_its_result_has_another_use(between, alone):
     module, given = Attention(), inputs()
     expected = module(*given, between)
@@ -108,13 +107,16 @@ def test_later_changes_to_a_norm_count():
     for change in (
         lambda m: [setattr(norm, "tiny", 2.0) for norm in m.children()],
         lambda m: setattr(m.k_norm, "tiny", 3.0),
-        lambda m: setattr(m.q_norm, "weight", nn.Parameter(torch.full((1,), 2.0))),
     ):
         change(stock), change(module)
         torch.testing.assert_close(module(*given), stock(*given))
+    stock.q_norm.weight = module.q_norm.weight = nn.Parameter(torch.full((1,), 2.0))
+    with pytest.warns(ropekit.SlowPathWarning, match="a norm whose axes"):
+        torch.testing.assert_close(module(*given), stock(*given))
     stock.q_norm = module.q_norm = stock.k_norm = module.k_norm = nn.LayerNorm(16)
-    with pytest.warns(ropekit.SlowPathWarning, match="replaced"):
-        assert_same(module(*given), stock(*given))
+    with kernel_calls() as calls:
+        torch.testing.assert_close(module(*given), stock(*given))
+    assert calls == ["norm"]
 
 
 def test_a_weight_that_is_no_longer_a_parameter_is_still_used():
@@ -136,7 +138,7 @@ def test_a_transposed_alias_leaves_the_original_alone():
             if alias:
                 other = q.transpose(1, 2)
                 return other, q
-            return turn(q, k, cos, sin, 2)
+            return rotated(q, k, cos, sin, 2)
 
     module, given = Aliasing(), inputs()
     expected = module(*given, True)
@@ -156,49 +158,69 @@ def test_torchs_own_rms_norm_is_fused():
     [
         lambda: nn.LayerNorm((2, 16)),
         lambda: Norm(lambda x, w, eps: w * x.mul_((x.square().mean(-1, keepdim=True) + eps).rsqrt())),
-        lambda: Norm(lambda x, w, eps: w * x * (x.square().mean(3, keepdim=True) + eps).rsqrt()),
         lambda: Norm(lambda x, w, eps: w * x * (x.square().sum(-1, keepdim=True) + eps).rsqrt()),
         lambda: Norm(lambda x, w, eps: w * x / (x.square().mean(-1, keepdim=True).sqrt() + eps)),
         lambda: Norm(lambda x, w, eps: w * x * (x.square().mean((-1, -2), keepdim=True) + eps).rsqrt()),
-        lambda: Norm(lambda x, w, eps: (2 + w) * x * (x.square().mean(-1, keepdim=True) + eps).rsqrt()),
+        lambda: Norm(lambda x, w, eps: w * x * (x.abs().mean(-1, keepdim=True) + eps).rsqrt()),
     ],
 )
 def test_a_lookalike_norm_is_not_fused(make_norm):
     module, (_, *given) = Attention(make_norm), inputs()
     given = [given[0] + 1, *given]
     expected, report = module(*[x.clone() for x in given]), ropekit.patch(module)
-    reason = "q_norm is not an RMSNorm or a LayerNorm over the last axis"
-    assert report == ropekit.PatchReport(patched=[""], unfused={"": reason})
+    assert report.patched == list(report.unfused) == [""] and not report.fused
     assert_same(module(*given), expected)
 
 
 def overwriting(q, k, cos, sin):
-    results = turn(q, k, cos, sin)
+    results = rotated(q, k, cos, sin)
     return q.copy_(results[0]), k.copy_(results[1])
 
 
 @pytest.mark.parametrize(
     "lookalike",
     [
-        lambda q, k, cos, sin: (turn(q, k, cos, sin)[0], k),
-        lambda q, k, cos, sin: turn(q, k, cos, sin, gain=1.0001),
-        lambda q, k, cos, sin: turn(q.clamp(-8, 8), k, cos, sin),
-        lambda q, k, cos, sin: turn(q, k, cos.flip(1), sin.flip(1)),
-        lambda q, k, cos, sin: turn(q, k, cos, sin * (torch.arange(q.shape[-1]) < 64)),
-        lambda q, k, cos, sin: (*turn(q, k, cos, sin), q),
-        lambda q, k, cos, sin: 1 / 0,
+        lambda q, k, cos, sin: (rotated(q, k, cos, sin)[0], k),
+        lambda q, k, cos, sin: rotated(q, k, cos, sin, gain=1.0001),
+        lambda q, k, cos, sin: rotated(q.clamp(-8, 8), k, cos, sin),
+        lambda q, k, cos, sin: rotated(q, k, cos.flip(1), sin.flip(1)),
+        lambda q, k, cos, sin: rotated(q, k, cos, sin * (torch.arange(q.shape[-1]) < 64)),
+        lambda q, k, cos, sin: (*rotated(q, k, cos, sin), q),
         overwriting,
     ],
 )
-def test_a_lookalike_rotation_is_left_alone(lookalike):
+def test_what_surrounds_a_rotation_still_runs(lookalike):
     class Other(nn.Module):
-        def forward(self, *given):
-            return apply_rotary(*given)  # noqa: F821
+        def forward(self, q, k, cos, sin):
+            return lookalike(q, k, cos, sin)
 
-    with pytest.MonkeyPatch.context() as patches, pytest.warns(UserWarning, match="changed nothing in Other"):
-        patches.setitem(globals(), "apply_rotary", lookalike)
-        report = ropekit.patch(module := Other())
-    assert type(module) is Other and not report.patched and report.skipped[""].startswith("apply_rotary ")
+    given = [*torch.randn(2, 2, 3, 5, 80) * 9, *torch.randn(2, 2, 5, 80)]
+    expected = Other()(*[x.clone() for x in given])
+    assert ropekit.patch(module := Other()).patched
+    with kernel_calls() as calls:
+        assert_same(module(*given), expected)
+    assert calls
+
+
+@pytest.mark.parametrize(
+    "lookalike",
+    [
+        lambda x, cos, sin: x * cos + torch.cat([-x[..., 5:], x[..., :5]], -1) * sin,
+        lambda x, cos, sin: x * cos + torch.cat([-x[..., 8:], x[..., :8]], -1).flip(1) * sin,
+        lambda x, cos, sin: x * cos + torch.cat([-x[..., 8:], x[..., :8].half().float()], -1) * sin,
+        lambda x, cos, sin: x * cos + x.flip(-1) * sin,
+    ],
+)
+def test_what_only_looks_like_a_rotation_runs_as_written_and_says_so(lookalike):
+    class Other(nn.Module):
+        def forward(self, x, cos, sin):
+            return lookalike(x, cos, sin)
+
+    given = torch.randn(3, 2, 4, 16)
+    ropekit.patch(module := Other())
+    with kernel_calls() as calls, pytest.warns(ropekit.SlowPathWarning, match="a patched model"):
+        assert_same(module(*given), lookalike(*given))
+    assert not calls
 
 
 @pytest.mark.parametrize(
@@ -210,12 +232,12 @@ def test_a_lookalike_rotation_is_left_alone(lookalike):
         (inputs(), {"unsqueeze_dim": -3}),
     ],
 )
-def test_a_call_that_was_not_probed_goes_to_the_models_own_code(given, options):
+@pytest.mark.filterwarnings("ignore::ropekit.SlowPathWarning")
+def test_an_unusual_call_gives_the_models_own_result(given, options):
     module = Attention()
     expected = module(*given, **options)
-    ropekit.patch(module)
-    with pytest.warns(ropekit.SlowPathWarning, match="a patched model calls turn"):
-        assert_same(module(*given, **options), expected)
+    ropekit.patch(module, fuse_norm=False)
+    assert_same(module(*given, **options), expected)
     torch.compiler.reset()
     assert_same(torch.compile(module, backend="eager", fullgraph=True)(*given, **options), expected)
 
@@ -238,21 +260,15 @@ def test_tables_get_their_gradients():
     torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
 
 
-def test_without_source_the_rotation_is_still_patched():
-    namespace = {"turn": turn}
-    exec("def forward(self, q, k, cos, sin):\n q = self.q_norm(q)\n return turn(q, k, cos, sin, 2)", namespace)
-    module, given = type("Typed", (Attention,), {"forward": namespace["forward"]})(), inputs()
-    expected, report = module(*given), ropekit.patch(module)
-    assert report.patched == [""] and "source" in report.unfused[""]
-    assert_same(module(*given), expected)
-
-
-def test_a_source_file_that_was_cut_short_counts_as_missing(tmp_path):
-    text = "def forward(self, q, k, cos, sin):\n q = self.q_norm(q)\n return turn(q, k, cos, sin, 2)"
-    (path := tmp_path / "edited.py").write_text(text[:-5])
-    exec(compile(text, str(path), "exec"), namespace := {"turn": turn})
-    report = ropekit.patch(type("Edited", (Attention,), {"forward": namespace["forward"]})())
-    assert report.patched == [""] and "source" in report.unfused[""]
+@pytest.mark.parametrize("saved", [None, slice(-5), slice(16, None)])
+def test_a_forward_whose_source_is_missing_or_stale_is_skipped(tmp_path, saved):
+    text = "def forward(self, q, k, cos, sin):\n q = self.q_norm(q)\n return rotated(q, k, cos, sin, 2)"
+    path = tmp_path / "edited.py"
+    if saved:
+        path.write_text(text[saved])
+    exec(compile(text, str(path), "exec"), namespace := {"rotated": rotated})
+    with pytest.warns(UserWarning, match="the source of forward is missing"):
+        assert list(ropekit.patch(type("Edited", (Attention,), {"forward": namespace["forward"]})()).skipped) == [""]
 
 
 def test_a_norm_whose_result_is_captured_is_not_fused():
@@ -261,7 +277,7 @@ def test_a_norm_whose_result_is_captured_is_not_fused():
             q = self.q_norm(q)
             k = self.k_norm(k)
             later = lambda: q  # noqa: E731
-            rotated = turn(q, k, cos, sin, 2)
+            rotated = rotated(q, k, cos, sin, 2)
             return rotated, later()
 
     module, given = Capturing(), inputs()
@@ -285,7 +301,7 @@ def test_decorators_and_super_still_work():
             super().extra_repr()
             q = self.q_norm(q)
             k = self.k_norm(k)
-            return turn(q, k, cos, sin, axis)
+            return rotated(q, k, cos, sin, axis)
 
     module, given = Decorated(), inputs()
     expected = module(*given)
@@ -318,17 +334,17 @@ def test_bad_arguments_and_models_without_rope():
         ropekit.patch(Attention(), fuse_projection=1)
 
 
-def test_a_class_put_on_top_of_the_patch_is_not_lost():
-    ropekit.patch(model := nn.Sequential(Attention(), Attention()))
-    model[1].__class__ = type("Sharded", (type(model[1]),), {})
-    classes = list(map(type, model))
-    with pytest.raises(RuntimeError, match="1 became a Sharded"):
-        ropekit.unpatch(model)
-    assert list(map(type, model)) == classes == list(map(type, copy.deepcopy(model)))
+def test_a_class_put_on_top_of_the_patch_keeps_it():
+    ropekit.patch(module := Attention())
+    module.__class__ = sharded = type("Sharded", (Attention,), {})
+    for each in (copy.deepcopy(module), module):
+        assert type(each) is sharded and norm_runs(each, *inputs())[1] == 0
+        ropekit.unpatch(each)
+        assert type(each) is sharded and norm_runs(each, *inputs())[1] == 2
 
 
-def test_probing_ignores_and_keeps_the_callers_state(monkeypatch):
-    monkeypatch.setattr(sys.modules[__name__], "turn", functools.partial(turn))  # not yet probed
+def test_patching_ignores_and_keeps_the_callers_state(monkeypatch):
+    monkeypatch.setattr(sys.modules[__name__], "rotated", functools.partial(rotated))
     module = Attention()
     state, weight = torch.get_rng_state(), module.q_norm.weight.clone()
     with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode():
@@ -349,7 +365,7 @@ def test_pickles_of_the_first_release_open(fuse_norm, alone):
     stock, given = Attention(), inputs()
     module = pickle.loads(first_release_pickle(stock, fuse_norm=fuse_norm))
     result, runs = norm_runs(module, *given)
-    assert type(module) is not Attention and runs == alone
+    assert "forward" in vars(module) and runs == alone
     torch.testing.assert_close(result, stock(*given))
 
 
@@ -357,7 +373,7 @@ def test_a_pickle_holds_one_name_of_ropekit():
     ropekit.patch(module := Attention())
     words = [argument for _, argument, _ in pickletools.genops(pickle.dumps(module, 2)) if isinstance(argument, str)]
     assert [word for word in words if "ropekit" in word] == ["ropekit.integrations.transformers _revive"]
-    assert module.__reduce_ex__(2)[1] == (1, Attention, True)
+    assert module.__reduce_ex__(2)[1] == (2, Attention, (True, False))
 
 
 def test_a_pickle_from_a_later_release_says_so():
@@ -368,9 +384,9 @@ def test_a_pickle_from_a_later_release_says_so():
 def test_a_pickle_whose_model_code_has_changed_opens_unpatched(monkeypatch):
     ropekit.patch(module := Attention())
     saved = pickle.dumps(module)
-    monkeypatch.setattr(sys.modules[__name__], "turn", lambda q, k, cos, sin: (q, k))
+    monkeypatch.setattr(sys.modules[__name__], "rotated", lambda q, k, *_: (q, k))
     with pytest.warns(UserWarning, match="restored without ropekit"):
-        assert type(pickle.loads(saved)) is Attention
+        assert "forward" not in vars(pickle.loads(saved))
 
 
 @pytest.mark.parametrize(

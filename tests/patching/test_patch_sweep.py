@@ -1,4 +1,4 @@
-"""patch on every text architecture with RoPE, on the GPU if there is one. Run with -s to see the counts."""
+"""patch on every text architecture with RoPE, on the GPU if there is one."""
 
 import warnings
 
@@ -10,12 +10,15 @@ import ropekit
 transformers = pytest.importorskip("transformers")
 
 from tiny_models import text_model_types, tiny_model  # noqa: E402
-from watching import kernel_calls, stated_counts  # noqa: E402
+from watching import always_projecting, kernel_calls, stated_counts  # noqa: E402
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
-ROW = ("built", "patched", "exact", "fused", "projected")  # the columns of the table in the docs
-# A complex product without a norm, and a function that builds its own tables.
-LEFT_ALONE = {"deepseek_v2", "roformer"}
+NAMES = text_model_types()
+LEFT_ALONE = {"deepseek_v2"}  # a complex product without a norm
+FUSED = set()
+# Latent attention, and models that scale, clamp or mix q or k before they rotate, or have no plain linear layers.
+NOT_PROJECTED = set()
+HAS_STATED_COUNTS = stated_counts("transformers.md", transformers.__version__) is not None
 
 
 @pytest.fixture
@@ -33,55 +36,41 @@ def run(model):
         return model(input_ids=ids.to(DEVICE), use_cache=False)[0], calls
 
 
-def check(model, stock):
-    """Which of ROW's later words hold. Raises if any result is wrong, or any report untrue."""
+@pytest.mark.parametrize("name", NAMES)
+def test_results_are_right_and_the_report_is_true(name, deterministic):
+    warnings.simplefilter("ignore")
+    warnings.filterwarnings("error", ".*(a patched model|ropekit.patch,)")
+    try:
+        model = tiny_model(name).to(DEVICE, torch.bfloat16)
+        stock, _ = run(model)
+    except Exception as error:
+        assert not HAS_STATED_COUNTS, error
+        pytest.skip(f"this transformers does not take the tiny config: {error!r:.100}")
+
     report = ropekit.patch(model, fuse_norm=False)
     exact, calls = run(model)
     assert stock.isfinite().all() and torch.equal(exact, stock), "fuse_norm=False changed the output"
     assert bool(calls) == bool(report.patched) != bool(report.skipped), report
     assert not report.fused and "norm" not in calls
-    found = {"exact"} if calls else set()
 
+    # In bfloat16 a last bit can send a token to another expert. float32 leaves no room for a wrong norm to hide in.
     report = ropekit.patch(model, fuse_projection=True)
     result, calls = run(model)
-    assert result.dtype == stock.dtype and result.isfinite().all() and bool(calls) == bool(report.patched)
-    assert bool(report.fused) == any("norm" in call for call in calls), report
-    projected = sum("projected" in call for call in calls)  # A listed layer may never rotate.
-    assert bool(projected) == bool(report.projected) and projected >= min(len(report.projected), len(calls)), report
-    if report.fused or report.projected:
-        # In bfloat16 a last bit can send a token to another expert. float32 leaves no room for a wrong norm to hide in.
-        result = run(model.float())[0]
-        ropekit.unpatch(model)
-        torch.testing.assert_close(result, run(model)[0], rtol=2e-4, atol=2e-4)
-    else:
-        assert torch.equal(result, stock), "the output changed though nothing was fused"
-    return found | {word for word in ("patched", "fused", "projected") if getattr(report, word)}
+    assert result.dtype == stock.dtype and result.isfinite().all()
+    assert report.fused or report.projected or torch.equal(result, stock)
+    with always_projecting():
+        result, calls = run(model.float())
+    ropekit.unpatch(model)
+    torch.testing.assert_close(result, run(model)[0], rtol=2e-4, atol=2e-4)
+    found = [any(word in call for call in calls) for word in ("", "norm", "projected")]
+    assert found == [bool(report.patched), bool(report.fused), bool(report.projected)], report
+    assert found[0] == (name not in LEFT_ALONE)
+    if HAS_STATED_COUNTS:  # Other releases have other code.
+        assert found[1:] == [name in FUSED, name not in NOT_PROJECTED], report
 
 
-def test_every_architecture(deterministic):
-    unbuilt, wrong, found = {}, {}, {}
-    names = text_model_types()
-    for name in names:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            warnings.filterwarnings("error", ".*(a patched model|runs apart|patch again)")
-            try:
-                torch.manual_seed(0)
-                model = tiny_model(name).to(DEVICE, torch.bfloat16)
-                stock, _ = run(model)
-            except Exception as error:
-                unbuilt[name] = repr(error)[:200]
-                continue
-            try:
-                found[name] = {"built", *check(model, stock)}
-            except Exception as error:
-                wrong[name] = repr(error)[:400]
-
-    counts = {word: sum(word in words for words in found.values()) for word in ROW}
-    print(f"\ntransformers {transformers.__version__} on {DEVICE}: {counts} of {len(names)}; not built: {unbuilt}")
-    assert not wrong, "\n".join(f"{name}: {error}" for name, error in wrong.items())
-    assert {name for name, words in found.items() if "patched" not in words} <= LEFT_ALONE
-    if stated := stated_counts("transformers.md", transformers.__version__):
-        assert list(counts.values()) == stated, unbuilt
-    else:  # Other releases have other architectures.
-        assert counts["exact"] >= 0.9 * len(names) and counts["fused"] >= 0.25 * len(names), unbuilt
+@pytest.mark.skipif(not HAS_STATED_COUNTS, reason="the docs state no counts for this transformers")
+def test_the_docs_state_these_counts():
+    names = {*NAMES}
+    counts = [len(each) for each in (names, names - LEFT_ALONE, names & FUSED, names - NOT_PROJECTED)]
+    assert counts == stated_counts("transformers.md", transformers.__version__)

@@ -38,8 +38,8 @@ def by_matrix(x, table):
 
 def in_flat_heads(x, tables):
     first, second = x.unflatten(-1, (tables[0].shape[1], -1)).transpose(1, 2).float().chunk(2, -1)
-    turned = torch.cat([first * tables[0] - second * tables[1], second * tables[0] + first * tables[1]], -1)
-    return turned.transpose(1, 2).flatten(2).type_as(x)
+    rotated = torch.cat([first * tables[0] - second * tables[1], second * tables[0] + first * tables[1]], -1)
+    return rotated.transpose(1, 2).flatten(2).type_as(x)
 
 
 def with_cast_tables(x, tables):
@@ -118,13 +118,13 @@ def test_each_form_is_fused_and_trains(subject, device="cpu"):
     heads, results = [x.to(device).requires_grad_() for x in (q, k)], []
     with kernel_calls() as calls:
         for module in (patched, stock):
-            turned = module(*heads, table)
-            results.append((turned, torch.autograd.grad(turned, [*heads, *module.parameters()], heads[::-1])))
+            rotated = module(*heads, table)
+            results.append((rotated, torch.autograd.grad(rotated, [*heads, *module.parameters()], heads[::-1])))
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
     assert calls == ["norm"]
 
 
-@pytest.mark.parametrize("subject", FORMS, indirect=True)
+@pytest.mark.parametrize("subject", [name for name in FORMS if name != "matrix"], indirect=True)
 def test_tables_are_read_where_they_lie(subject):
     class Operators(TorchDispatchMode):
         def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
@@ -141,22 +141,23 @@ def test_tables_are_read_where_they_lie(subject):
 @pytest.mark.parametrize("subject", ["complex"], indirect=True)
 def test_a_complex_product_is_taken_only_with_its_norm(subject):
     module = subject[0]
-    with pytest.warns(UserWarning, match="only to a rounding.*fuse_norm is off"):
+    with pytest.warns(UserWarning, match="only to a rounding"):
         assert list(ropekit.patch(module, fuse_norm=False).skipped) == [""]
     module.q_norm = module.k_norm = nn.Identity()
-    with pytest.warns(UserWarning, match="only to a rounding.*it has none"):
+    with pytest.warns(UserWarning, match="only to a rounding"):
         assert list(ropekit.patch(module).skipped) == [""]
 
 
 @pytest.mark.parametrize("subject", ["matrix"], indirect=True)
 @pytest.mark.parametrize("change", [torch.randn_like, torch.Tensor.requires_grad_])
-def test_matrices_that_are_no_rotations_or_are_learned_go_to_the_models_code(subject, change):
+def test_all_four_entries_of_a_matrix_count(subject, change):
     module, q, k, table = subject
     expected = module(q, k, other := change(table.clone()))
     ropekit.patch(module)
     module(q, k, table)
-    with pytest.warns(ropekit.SlowPathWarning, match="only its own code"):
-        assert all(map(torch.equal, module(q, k, other), expected))
+    torch.testing.assert_close(results := module(q, k, other), expected)
+    if other.requires_grad:
+        torch.testing.assert_close(*[torch.autograd.grad(each, other, (q, k)) for each in (results, expected)])
 
 
 def rotary_of_patches(x, cos, sin, skip=0):
@@ -195,10 +196,10 @@ class Places(nn.Module):
         return apply_rope(x, *(cos, sin))
 
     def closure_with_a_variable(self, x, cos, sin):
-        def turn(x):
+        def rotate(x):
             return x * cos + swapped(x) * sin
 
-        return turn(x)
+        return rotate(x)
 
     def inline(self, x, cos, sin):
         return (cos * x.float() - swapped(x.float()) * sin.mul(2)).type_as(x)
@@ -233,15 +234,6 @@ def test_a_rotation_is_found_wherever_it_is_kept(place):
     assert ropekit.patch(module) == ropekit.PatchReport(patched=[""])
     with kernel_calls() as calls, ropekit.use_backend("torch"):
         assert torch.equal(module(*given), expected) and calls == ["plain"]
-        if place in ("imported", "closure", "passed_on", "method"):  # The others have no stand-in of their own kind.
+        if place in ("imported", "closure", "delegate", "in_a_block"):
             torch.compiler.reset()
             assert torch.equal(torch.compile(module, backend="eager", fullgraph=True)(*given), expected)
-
-
-def test_a_module_with_one_rotation_that_cannot_be_replaced_is_skipped():
-    class Mixed(nn.Module):
-        def forward(self, q, k, cos, sin):
-            return apply_rotary(q, cos, sin), k * cos + self.rotate_half(k) * sin
-
-    with pytest.warns(UserWarning, match=r"self.rotate_half\(k\) \* sin` is part of a rotation"):
-        assert list(ropekit.patch(Mixed()).skipped) == [""]

@@ -6,6 +6,11 @@ import sys
 from pathlib import Path
 from unittest import mock
 
+import torch
+from functorch.compile import make_boxed_func
+from torch._dynamo.backends.common import aot_autograd
+
+import ropekit
 from ropekit.patching import launches, projections
 
 
@@ -29,6 +34,25 @@ def kernel_calls():
         ),
     ):
         yield calls
+
+
+@contextlib.contextmanager
+def always_projecting():
+    """As on a card that has the projection kernel, in any dtype. Only the reference takes them all."""
+    with mock.patch.object(projections, "token_limit", return_value=10**6), ropekit.use_backend("torch"):
+        yield
+
+
+def compiled_graphs():
+    """A backend for torch.compile, and the operators of each graph that it gets, as AOTAutograd passes them on."""
+    graphs = []
+
+    def note(graph, _):
+        graphs.append([str(node.target) for node in graph.graph.nodes if node.op == "call_function"])
+        return make_boxed_func(graph)
+
+    torch.compiler.reset()
+    return aot_autograd(fw_compiler=note), graphs
 
 
 @contextlib.contextmanager

@@ -300,6 +300,10 @@ class Tracer(Interpreter):
             return len(self.items(first))
         if function in (tuple, list) and isinstance(first, Node):
             return self.recorder.emit("sequence", function, args)
+        if function is map and len(args) > 1:
+            return (self.call(first, [*each], {}, scope) for each in zip(*map(self.items, args[1:]), strict=False))
+        if function is next and isinstance(first, Iterator):
+            return next(first, *args[1:])
         if function in _ON_SEQUENCES and not kwargs.keys() - {"strict"}:
             return function(*[self.items(each) for each in args], **kwargs)
         if function in (range, slice, float) and (function is slice or not nodes_in(args)):

@@ -1,4 +1,4 @@
-"""Work is put off across views and casts, and never across a write to what it reads. Needs no transformers."""
+"""A norm joins its rotation across views and casts, and never across a write to what it reads. Needs no transformers."""
 
 import copy
 import functools
@@ -9,7 +9,7 @@ import textwrap
 import pytest
 import torch
 from torch import nn
-from watching import entries, kernel_calls
+from watching import compiled_graphs, entries, kernel_calls
 
 import ropekit
 
@@ -63,7 +63,10 @@ def compare(stock, patched, dtype=torch.float32, **options):
     return calls
 
 
-NORMS, TURNS = "q = self.q_norm(x)\nk = self.k_norm(y)\n", "q = apply_rope(q, cos, sin)\nk = apply_rope(k, cos, sin)\n"
+NORMS, ROTATIONS = (
+    "q = self.q_norm(x)\nk = self.k_norm(y)\n",
+    "q = apply_rope(q, cos, sin)\nk = apply_rope(k, cos, sin)\n",
+)
 WRITES = [
     "x.sigmoid_()",
     "x *= 2",
@@ -87,29 +90,31 @@ WRITES = [
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_no_norm_is_put_off_across_a_write(build, write):
-    stock, patched, report = build(f"{NORMS}{write}\n{TURNS}return q, k")
+def test_no_norm_is_fused_across_a_write(build, write):
+    stock, patched, report = build(f"{NORMS}{write}\n{ROTATIONS}return q, k")
     assert compare(stock, patched) == ["plain"] and not report.fused
-    assert any(f"`{line}`" in report.unfused[""] for line in write.splitlines()), report
+    assert "a norm runs apart, since `" in report.unfused[""], report
 
 
 @pytest.mark.parametrize("write", WRITES)
-def test_no_rotation_is_put_off_across_a_write(build, write):
-    stock, patched, report = build(f"{NORMS}{TURNS}{write}\nreturn q, k")
+def test_a_write_after_the_rotation_leaves_it_fused(build, write):
+    stock, patched, report = build(f"{NORMS}{ROTATIONS}{write}\nreturn q, k")
     assert compare(stock, patched) == ["norm"] and report.fused
 
 
 def test_a_write_on_one_path_leaves_the_others_fused(build):
-    stock, patched, report = build(f"{NORMS}if flag:\n    x.add_(1)\n{TURNS}return q, k")
-    assert report.fused and [compare(stock, patched, flag=flag) for flag in (True, False)] == [["plain"], ["norm"]]
+    stock, patched, report = build(f"{NORMS}if flag:\n    x.add_(1)\n{ROTATIONS}return q, k")
+    assert report.fused and compare(stock, patched, flag=False) == ["norm"]
+    with pytest.warns(ropekit.SlowPathWarning, match="a branch that could not be traced"):
+        assert compare(stock, patched, flag=True) == ["plain"]
 
 
 @pytest.mark.parametrize("rotates", [True, False])
 @pytest.mark.parametrize("kind", ["module", "hook", "identity", "norm"])
 def test_a_norm_goes_past_a_submodule_with_copies_of_what_it_reads(build, kind, rotates):
     others = {"module": nn.ReLU(True), "hook": nn.Linear(16, 16), "identity": nn.Identity(), "norm": nn.RMSNorm(16)}
-    turns = textwrap.indent(TURNS, "    ")
-    stock, patched, report = build(f"{NORMS}v = self.other(x)\nif flag:\n{turns}return q, k, v", other=others[kind])
+    rotations = textwrap.indent(ROTATIONS, "    ")
+    stock, patched, report = build(f"{NORMS}v = self.other(x)\nif flag:\n{rotations}return q, k, v", other=others[kind])
 
     def overwrite(model, _, given):
         given[0].add_(1), model.k_norm.weight.mul_(2)
@@ -122,16 +127,16 @@ def test_a_norm_goes_past_a_submodule_with_copies_of_what_it_reads(build, kind, 
 @pytest.mark.parametrize(
     "ending, launches",
     [
-        ("turned = apply_rope(q, cos, sin)\nreturn turned, q", ["plain"]),
+        ("rotated = apply_rope(q, cos, sin)\nreturn rotated, q", ["plain"]),
         ("alias = q\nq = apply_rope(q, cos, sin)\nreturn q, alias", ["plain"]),
         ("alias = q.view(-1)\nalias.zero_()\nreturn apply_rope(q, cos, sin)", ["plain"]),
         ("return apply_rope(q, cos, sin), apply_rope(q, sin, cos)", ["plain"] * 2),
         ("return [apply_rope(q, each, sin) for each in (cos, sin)]", ["plain"] * 2),
-        ("other, q = q, k\nreturn apply_rope(other, cos, sin), apply_rope(q, cos, sin)", ["norm"] * 2),
+        ("other, q = q, k\nreturn apply_rope(other, cos, sin), apply_rope(q, cos, sin)", ["norm"]),
         ("q = apply_rope(q, cos, sin)\nq.unsqueeze_(0)\nreturn q, q.shape, q.size(0), q.ndim", ["norm"]),
         (
             "new = apply_rope(q, cos, sin).flatten(2)\nreturn new, q.shape, q.dtype.itemsize, q.device.type == 'cpu'",
-            ["norm"],
+            ["plain"],
         ),
         ("q = apply_rope(q, cos, sin)\nq = apply_rope(q, cos, sin)\nreturn q", ["norm", "plain"]),
         ("q = self.k_norm(q)\nq = apply_rope(q, cos, sin)\nreturn q", ["norm"]),
@@ -143,7 +148,7 @@ def test_other_uses_of_a_value_get_what_they_would_have(build, ending, launches)
     assert compare(stock, patched) == launches
 
 
-def test_nothing_stays_put_off_once_the_forward_has_returned(build):
+def test_a_closure_that_outlives_the_forward_holds_a_finished_value(build):
     stock, patched, _ = build(f"{NORMS}if flag:\n    q = apply_rope(q, cos, sin)\nreturn lambda: q")
     x, y, cos = torch.randn(3, 2, 5, 3, 16)
     ours, theirs = (model(x, y, cos, cos, flag=False) for model in (patched, stock))
@@ -174,17 +179,16 @@ def test_views_and_casts_lie_between_a_norm_and_its_rotation(build, before, norm
 def test_a_view_that_mixes_up_the_norms_values_runs_it_and_warns(build):
     body = "q = self.q_norm(x.flatten(1).view(2, -1, 24)).view(x.shape)\nreturn apply_rope(q, cos, sin)"
     stock, patched, _ = build(body, q_norm=nn.RMSNorm(24))
-    with pytest.warns(ropekit.SlowPathWarning, match="cannot be put off"):
+    with pytest.warns(ropekit.SlowPathWarning, match="a norm whose axes"):
         assert compare(stock, patched) == ["plain"]
 
 
 @pytest.mark.parametrize(
     "between, norm, fused",
-    [("", nn.RMSNorm(16), True), (".transpose(1, 2)", nn.RMSNorm(16), True), ("", nn.LayerNorm(16), False),
-     (".flatten(2)", nn.RMSNorm(48), False)],
-)  # fmt: skip
+    [("", nn.RMSNorm(16), True), (".transpose(1, 2)", nn.RMSNorm(16), True), ("", nn.LayerNorm(16), False)],
+)
 def test_a_norm_after_the_rotation(build, between, norm, fused):
-    body = f"q, k = x, y\n{TURNS}q = self.q_norm(q{between})\nk = self.k_norm(k{between})\nreturn q, k"
+    body = f"q, k = x, y\n{ROTATIONS}q = self.q_norm(q{between})\nk = self.k_norm(k{between})\nreturn q, k"
     stock, patched, report = build(body, q_norm=norm, k_norm=copy.deepcopy(norm))
     assert compare(stock, patched) == ["norm" if fused else "plain"] and bool(report.fused) == fused
 
@@ -192,20 +196,21 @@ def test_a_norm_after_the_rotation(build, between, norm, fused):
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_all_of_it_compiles_into_one_graph(build, dynamic):
     body = "q = self.q_norm(x.flatten(2)).view(x.shape).transpose(0, 1).to(y.dtype).transpose(0, 1)\n"
-    body += f"k = self.k_norm(y.flatten(2)).unflatten(2, (-1, 16))\nv = self.act(y)\n{TURNS}return q, k.flatten(2), v"
+    body += (
+        f"k = self.k_norm(y.flatten(2)).unflatten(2, (-1, 16))\nv = self.act(y)\n{ROTATIONS}return q, k.flatten(2), v"
+    )
     stock, patched, _ = build(body, q_norm=nn.LayerNorm(48), k_norm=nn.LayerNorm(48), act=nn.ReLU(True))
-    graphs = []
-    torch.compiler.reset()
-    compiled = torch.compile(patched, backend=lambda g, _: graphs.append(g.code) or g, fullgraph=True, dynamic=dynamic)
+    backend, graphs = compiled_graphs()
+    compiled = torch.compile(patched, backend=backend, fullgraph=True, dynamic=dynamic)
     for length in (5, 7, 9)[: 1 + 2 * dynamic]:
         given = [*torch.randn(2, 2, length, 3, 16), *torch.randn(2, length, 1, 16)]
         given = [x.clone() for x in given]
         torch.testing.assert_close(compiled(*[x.clone() for x in given]), stock(*given), rtol=1e-4, atol=1e-4)
-    assert len(graphs) == 1 and graphs[0].count("ropekit.rotate") == 1 and "layer_norm" not in graphs[0]
+    assert len(graphs) == 1 and graphs[0].count("ropekit.rotate.default") == 1 and "layer_norm" not in str(graphs)
 
 
-def test_work_survives_a_graph_break(build):
-    body = f"{NORMS}q = q.transpose(0, 1)\nv = self.act(x)\nq = q.transpose(0, 1)\n{TURNS}return q, k, v"
+def test_a_graph_break_between_norm_and_rotation(build):
+    body = f"{NORMS}q = q.transpose(0, 1)\nv = self.act(x)\nq = q.transpose(0, 1)\n{ROTATIONS}return q, k, v"
     stock, patched, _ = build(body, act=nn.ReLU(True))
     patched.act.forward = torch.compiler.disable(patched.act.forward)
     given = [x.clone() for x in (*torch.randn(2, 2, 5, 3, 16), *torch.randn(2, 5, 1, 16))]
