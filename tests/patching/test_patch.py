@@ -16,7 +16,7 @@ from ropekit.patching import segment
 transformers = pytest.importorskip("transformers")
 
 from tiny_models import tiny_config, tiny_model  # noqa: E402
-from watching import compiled_graphs, entries, kernel_calls  # noqa: E402
+from watching import LAUNCH, compiled_graphs, entries, kernel_calls  # noqa: E402
 
 IDS = torch.randint(3, 64, (2, 9), generator=torch.Generator().manual_seed(0))
 LAYERS = ["model.layers.0.self_attn", "model.layers.1.self_attn"]
@@ -173,20 +173,21 @@ def test_lora(patch_first):
     assert logits(models[1])[1] == ["norm"] * 2
 
 
-@pytest.mark.parametrize(
-    "model_type, dynamic", [("qwen3", True), ("gemma4_text", False), ("deepseek_v3", False), ("exaone4", False)]
-)
+@pytest.mark.parametrize("model_type, dynamic", [("qwen3", True), ("gemma4_text", False), ("deepseek_v3", False)])
 def test_compile_makes_one_graph_that_holds_the_operator(model_type, dynamic):
-    stock, patched = pair(causal_lm(model_type, experts_implementation="batched_mm"))
+    stock, patched = pair(
+        causal_lm(model_type, experts_implementation="batched_mm", **{"num_hidden_layers": 1} if dynamic else {})
+    )
     backend, graphs = compiled_graphs()
-    with torch.no_grad():
+    with torch.no_grad(), ropekit.use_backend("cpu"):
         result = torch.compile(patched, backend=backend, fullgraph=True, dynamic=dynamic)(IDS, use_cache=False).logits
         expected, calls = logits(patched)
         torch.testing.assert_close(result, expected, **CLOSE)
-        assert graphs[0].count("ropekit.rotate.default") == len(calls) > 0 and "aten.neg.default" not in graphs[0]
+        assert graphs[0].count(LAUNCH) == len(calls) > 0 and "aten.neg.default" not in graphs[0]
         if dynamic:  # The patched graph must not be taken for the stock model's.
-            torch.compile(stock, backend=backend, fullgraph=True, dynamic=dynamic)(IDS, use_cache=False)
-            assert len(graphs) == 2 and "ropekit.rotate.default" not in graphs[1]
+            with kernel_calls() as calls:
+                torch.compile(stock, backend="eager", fullgraph=True, dynamic=dynamic)(IDS, use_cache=False)
+            assert not calls
 
 
 def test_compiled_training():

@@ -8,7 +8,7 @@ import pickle
 import pytest
 import torch
 from torch import randn
-from watching import compiled_graphs, kernel_calls
+from watching import LAUNCH, compiled_graphs, kernel_calls
 
 import ropekit
 
@@ -237,6 +237,6 @@ def test_repeated_blocks_compile_once_and_into_one_graph(monkeypatch):
     ropekit.patch(patched := copy.deepcopy(stock))
     backend, graphs = compiled_graphs()
     patched.compile_repeated_blocks(backend=backend, fullgraph=True)
-    with torch.no_grad():
+    with torch.no_grad(), ropekit.use_backend("cpu"):
         torch.testing.assert_close(step(patched)[0], step(stock)[0], **CLOSE)
-    assert len(graphs) == 1 and graphs[0].count("ropekit.rotate.default") == len(MODELS[NAMES[name]][3])
+    assert len(graphs) == 1 and graphs[0].count(LAUNCH) == len(MODELS[NAMES[name]][3])

@@ -41,7 +41,7 @@ def test_it_changes_no_weight_and_is_off_by_default():
 
 @pytest.mark.parametrize("model_type", ["qwen3", "glm", "hunyuan_v1_dense", "phi3", "gpt_neox", "qwen3_next"])
 def test_the_kernel_takes_what_the_patch_hands_it(model_type):
-    """With a norm; biases and partial adjacent pairs; a norm that follows; one layer cut by slices, or by head; a gate."""
+    """A norm; biases and partial pairs; a norm that follows; one layer cut by slices, or by head; a gate."""
     pytest.importorskip("triton")
     device = "cuda" if torch.cuda.is_available() else "cpu"
     layers = {"layer_types": ["full_attention"]} if model_type == "qwen3_next" else {}

@@ -196,7 +196,8 @@ def test_what_surrounds_a_rotation_still_runs(lookalike):
 
     given = [*torch.randn(2, 2, 3, 5, 80) * 9, *torch.randn(2, 2, 5, 80)]
     expected = Other()(*[x.clone() for x in given])
-    assert ropekit.patch(module := Other()).patched
+    module = Other()
+    assert ropekit.patch(module).patched
     with kernel_calls() as calls:
         assert_same(module(*given), expected)
     assert calls
@@ -277,8 +278,8 @@ def test_a_norm_whose_result_is_captured_is_not_fused():
             q = self.q_norm(q)
             k = self.k_norm(k)
             later = lambda: q  # noqa: E731
-            rotated = rotated(q, k, cos, sin, 2)
-            return rotated, later()
+            results = rotated(q, k, cos, sin, 2)
+            return results, later()
 
     module, given = Capturing(), inputs()
     expected = module(*given)

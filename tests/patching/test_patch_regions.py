@@ -1,4 +1,4 @@
-"""A norm joins its rotation across views and casts, and never across a write to what it reads. Needs no transformers."""
+"""A norm joins its rotation across views and casts, and never across a write to what it reads."""
 
 import copy
 import functools
@@ -9,7 +9,7 @@ import textwrap
 import pytest
 import torch
 from torch import nn
-from watching import compiled_graphs, entries, kernel_calls
+from watching import LAUNCH, compiled_graphs, entries, kernel_calls
 
 import ropekit
 
@@ -205,8 +205,9 @@ def test_all_of_it_compiles_into_one_graph(build, dynamic):
     for length in (5, 7, 9)[: 1 + 2 * dynamic]:
         given = [*torch.randn(2, 2, length, 3, 16), *torch.randn(2, length, 1, 16)]
         given = [x.clone() for x in given]
-        torch.testing.assert_close(compiled(*[x.clone() for x in given]), stock(*given), rtol=1e-4, atol=1e-4)
-    assert len(graphs) == 1 and graphs[0].count("ropekit.rotate.default") == 1 and "layer_norm" not in str(graphs)
+        with ropekit.use_backend("cpu"):
+            torch.testing.assert_close(compiled(*[x.clone() for x in given]), stock(*given), rtol=1e-4, atol=1e-4)
+    assert len(graphs) == 1 and graphs[0].count(LAUNCH) == 1 and "layer_norm" not in str(graphs)
 
 
 def test_a_graph_break_between_norm_and_rotation(build):

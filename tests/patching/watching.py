@@ -13,6 +13,8 @@ from torch._dynamo.backends.common import aot_autograd
 import ropekit
 from ropekit.patching import launches, projections
 
+LAUNCH = "ropekit.rotate_into.default"
+
 
 @contextlib.contextmanager
 def kernel_calls():
@@ -44,11 +46,16 @@ def always_projecting():
 
 
 def compiled_graphs():
-    """A backend for torch.compile, and the operators of each graph that it gets, as AOTAutograd passes them on."""
+    """A backend for torch.compile, and the operators of each graph as AOTAutograd passes it on.
+
+    A launch is listed as LAUNCH if a kernel was picked. Otherwise it becomes plain operators on a CPU.
+    """
     graphs = []
 
     def note(graph, _):
-        graphs.append([str(node.target) for node in graph.graph.nodes if node.op == "call_function"])
+        graphs.append(
+            [str(node.args[0] if "auto_func" in str(node.target) else node.target) for node in graph.graph.nodes]
+        )
         return make_boxed_func(graph)
 
     torch.compiler.reset()
