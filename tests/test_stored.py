@@ -9,6 +9,7 @@ import pytest
 import torch
 from stored import subjects
 
+import ropekit
 from ropekit import scaling
 from ropekit.cli import main
 from ropekit.patching import projections

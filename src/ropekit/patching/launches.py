@@ -128,10 +128,10 @@ def viewed(node: Node, views: Sequence[Node], record: Record) -> Node:
 
 def as_result(node: Node, match: Match, record: Record) -> Node:
     """In the shape and the order of axes that the model's code gives. Strides choose later kernels, and so bits."""
-    wanted, given = record[match.result], record[match.rotation.x]
+    wanted, shape = record[match.result], record[match.rotation.result].shape
+    if not same(shape, record[match.rotation.x].shape):
+        node = Node("reshape", "reshape", (node, shape))
     node = viewed(node, match.views_after, record)
-    if not match.views_after and not same(wanted.shape, given.shape):
-        node = Node("reshape", "reshape", (node, wanted.shape))
     return Node("restride", _in_order, (node, tuple(order))) if (order := _order(wanted)) else _contiguous(node)
 
 

@@ -28,7 +28,9 @@ class ModelTracer(Tracer):
     def read_variable(self, function: FunctionType, name: str, value: Any, origin: str) -> Any:
         earlier = _before_liger.setdefault(function, {})
         value = earlier.get(name, value) if is_ligers_rotation(value) else value
-        if "rotary" not in name or not (isinstance(value, FunctionType) or wrapped_for_hub_kernel(value)):
+        if name in function.__code__.co_freevars or not (
+            isinstance(value, FunctionType) or wrapped_for_hub_kernel(value)
+        ):
             return self.read(value, origin)
         earlier[name], names = value, self.guards.names
         self.guards.require(f"({origin} is {names.of(value)} or {names.of(is_ligers_rotation)}({origin}))")

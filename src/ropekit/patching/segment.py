@@ -5,11 +5,11 @@ While PyTorch compiles, that happens on its fake tensors, and the unused first r
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import itertools
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -79,8 +79,7 @@ class Segment:
             warn_unfused("a patched model gets a tensor subclass or another object that only its own code handles")
             return self._as_written(inputs)
         try:
-            # Checkpointing compares this run with one that has nothing to prove.
-            with torch.no_grad() if key else nullcontext(), private.modes_off() if key else nullcontext():
+            with _unseen() if key else contextlib.nullcontext():
                 path, record = self._recorded(inputs)
         except Refused as reason:
             warn_unfused(f"a patched model {reason}")
@@ -88,7 +87,7 @@ class Segment:
         except Exception:
             return self._as_written(inputs)  # which raises it again, from the model's own line
         try:
-            fused = self._for_any_length(path, record, inputs, key) if key else self._fused(path, record, inputs, None)
+            fused = self._for_any_length(path, record, inputs, key) if key else self._fused(path, record, inputs)
             try:
                 outputs = fused(*inputs)
             except (TypeError, ValueError) as error:  # The same steps have just run as written.
@@ -124,20 +123,25 @@ class Segment:
         for lengths, function in proved:
             if (sizes := lengths.sizes_in(flat)) is not None:
                 return functools.partial(function, sizes)
-        lengths = Lengths(flat, proved[0][0] if proved else None)
         try:
+            lengths = Lengths(flat, proved[0][0] if proved else None)
             function = self._fused(path, lengths.opened(record), inputs, lengths)
-        except TypeError:  # What has changed is no size, but an axis, say.
+        except Refused:  # What has changed may be no length, but an axis or a width.
             function = self._fused(path, record, inputs, lengths := Lengths(flat, None))
         proved[:] = [(lengths, function), *proved[: MAX_PROOFS - 1]]
         return functools.partial(function, lengths.sizes)
 
-    def _fused(self, path: Path, record: Record, inputs: Sequence[Any], lengths: Lengths | None) -> Callable[..., Any]:
+    def _fused(self, path: Path, record: Record, inputs: Sequence[Any], lengths: Lengths | None = None) -> Any:
         is_promised = id(path) in self.fused
-        found, reasons = matches(path := record.settle(path), record, self.options.fuse_norm)
+        try:
+            found, reasons = matches(path := record.settle(path), record, self.options.fuse_norm)
+        except (AttributeError, LookupError, TypeError, ValueError) as error:
+            raise Refused(f"gives an operator arguments that the proof cannot read: {error!r}") from error
         if is_promised and not reasons and not any(match.norm for match in found):
             reasons = [MISFIT]
         for reason in reasons:
+            if lengths and lengths.places:
+                raise Refused(reason)
             warn_unfused(f"a patched model {reason}")
         new: dict[Node, Node] = {}
         may_project, values = self.options.fuse_projection and not _learns(inputs), dict(zip(self.inputs, inputs))  # noqa: B905
@@ -154,6 +158,18 @@ class Segment:
             return self._as_written(inputs)
         outputs = self.replay(*inputs)
         return None if outputs is None else _with_tensors(outputs, [*_fused_tensors(self.number, *inputs)])
+
+
+@contextlib.contextmanager
+def _unseen() -> Iterator[None]:
+    """Checkpointing compares a first call with one that has nothing to prove."""
+    caches = torch.is_autocast_cache_enabled()
+    torch.set_autocast_cache_enabled(False)  # It would keep a weight's cast, without a gradient, for the real run.
+    try:
+        with torch.no_grad(), private.modes_off():
+            yield
+    finally:
+        torch.set_autocast_cache_enabled(caches)
 
 
 def _fused_tensors(number: int, *inputs: Any) -> list[Tensor]:

@@ -6,6 +6,8 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+import torch
+
 from . import Refused, allowed, norms
 from .graph import Node, Path
 from .norms import Norm
@@ -41,7 +43,7 @@ def matches(path: Path, record: Record, fuse_norm: bool) -> tuple[list[Match], l
     for outline in outlines(path):
         if is_needed(outline.total, path, replaced):
             try:
-                found.append(_match_at(outline, path, record, fuse_norm, misfits))
+                found.append(_extended(_match_at(outline, path, record, fuse_norm, misfits), path, record))
                 replaced.add(found[-1].result)
             except Refused as reason:
                 reasons[outline.total] = str(reason)
@@ -66,6 +68,30 @@ def _match_at(outline: Outline, path: Path, record: Record, fuse_norm: bool, mis
     raise Refused(INEXACT)
 
 
+def _only_readers(node: Node, path: Path, ops: frozenset[str]) -> Iterator[Node]:
+    """Steps of these kinds, for as long as each is all that reads the one before."""
+    while readers := [each for each in path.nodes if node in each.data and each.op in ops]:
+        if is_needed(node, path, {readers[0]}):
+            return
+        yield (node := readers[0])
+
+
+def _extended(match: Match, path: Path, record: Record) -> Match:
+    """With the views that follow, which may undo a transpose, and a cast that the kernel's rounding can stand for."""
+    for node in _only_readers(match.result, path, allowed.RESHAPES | allowed.PERMUTES | allowed.CASTS):
+        old, new = record[match.result], record[node]
+        if node.op not in allowed.CASTS and old.dtype == new.dtype:
+            match = match._replace(result=node, views_after=[*match.views_after, node])
+            continue
+        is_unrounded = old.dtype == torch.float32 and record[match.x].dtype != torch.float64
+        if node.op not in allowed.CASTS or old.device != new.device:
+            break
+        if old.dtype != new.dtype and not (is_unrounded and holds(old.dtype, new.dtype)):
+            break
+        match = match._replace(result=node)
+    return match
+
+
 def _with_norms(rotation: Rotation, path: Path) -> Iterator[tuple[Match, list[Node]]]:
     """With a norm before it, and with one after it. Also the nodes between the two."""
     start, views = views_between(rotation.x, lambda _: False)
@@ -76,10 +102,7 @@ def _with_norms(rotation: Rotation, path: Path) -> Iterator[tuple[Match, list[No
             continue
         start, views = views_between(norm.x, lambda each: each is rotation.result)
         if start is rotation.result and not is_needed(start, path, {node}):
-            while len(users := [each for each in path.nodes if node in each.data]) == 1:
-                if users[0].op not in allowed.CASTS or is_needed(node, path, {users[0]}):
-                    break
-                node = users[0]
+            node = [node, *_only_readers(node, path, allowed.CASTS)][-1]
             match = Match(rotation, rotation.x, node, (), views, norm._replace(result=node), after_rotation=True)
             yield match, [start, *views]
             return

@@ -144,7 +144,7 @@ def checked(norm: Norm, record: Record, out_dtype: torch.dtype) -> Norm | None:
         meta = record[each]
         if not isinstance(meta, Meta) or meta.dtype not in FLOATS or meta.device != given.device:
             return None
-        if len(meta.shape) not in (1, 2) or not same(meta.shape, given.shape[-len(meta.shape) :]):
+        if len(meta.shape) not in (1, 2) or [*map(int, meta.shape)] != [*map(int, given.shape[-len(meta.shape) :])]:
             return None
     operands = (norm.x, norm.weight, norm.bias)
     for node in ancestors([norm.result], lambda node: [n for n in node.data if not any(equal(n, o) for o in operands)]):
