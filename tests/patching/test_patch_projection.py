@@ -63,7 +63,7 @@ def test_without_fuse_norm_modules_that_have_a_norm_are_left_out():
 
 class Doubling(nn.Linear):
     def forward(self, x):
-        return 2 * super().forward(x)
+        return 2 * super().forward(x).relu()
 
 
 class Doubled(torch.Tensor):
@@ -76,7 +76,7 @@ class Doubled(torch.Tensor):
 
 
 CHANGES = {
-    "computes more": lambda linear: setattr(linear, "__class__", Doubling),
+    "another class": lambda linear: setattr(linear, "__class__", Doubling),
     "hooked": lambda linear: linear.register_forward_hook(lambda module, given, result: 2 * result),
     "another forward": lambda linear: setattr(linear, "forward", lambda x: 2 * nn.Linear.forward(linear, x)),
     "quantised": lambda linear: setattr(linear, "weight", nn.Parameter(linear.weight.detach().as_subclass(Doubled))),
@@ -95,7 +95,7 @@ def test_a_projection_that_is_not_plain_runs_as_it_is(change, name):
         after = projecting_logits(patched)
     report = ropekit.patch(patched, fuse_projection=True)
     assert (report.fused, report.projected) == (LAYERS, LAYERS[1:])
-    assert change == "computes more" or name in report.unfused[LAYERS[0]]
+    assert name in report.unfused[LAYERS[0]]
     for result, calls in (after, projecting_logits(patched)):
         torch.testing.assert_close(result, expected, **CLOSE)
         assert calls == ["norm", "projected norm"]

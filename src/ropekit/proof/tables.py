@@ -40,7 +40,7 @@ class Table(NamedTuple):
 def table_of(entries: Sequence[Entry], record: Record) -> Table:
     """The view whose columns they are."""
     node, lead, _ = entries[0]
-    if not all(each.lead == lead and equal(each.table, node) for each in entries):
+    if not all(each[:2] == (node, lead) for each in entries):
         raise Refused("takes its angles from several tables")
     meta = record[node]
     shape = tuple(map(int, meta.shape[lead:])) + (2,) * meta.dtype.is_complex

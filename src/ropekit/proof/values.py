@@ -10,7 +10,7 @@ import torch
 
 from ..call.operands import FLOATS
 from . import Refused, allowed, rows
-from .graph import Node, Path
+from .graph import Node, Path, equal
 from .record import Meta, Record, holds, same
 from .rows import Row
 
@@ -52,6 +52,7 @@ class Values:
         for node in path.nodes:
             if self.dependent.intersection(node.data):
                 self.dependent.add(node)
+        self.tables: list[Node] = []
         self.row = functools.cache(self._row)
 
     def _row(self, node: Node) -> Row:
@@ -151,8 +152,11 @@ class Values:
         except Refused:
             pass  # The model's own steps make it.
 
+        self.tables.append(node)
+        table = next((each for each in self.tables if equal(each, node)), node)  # The code may make it twice.
+
         def value(place: int) -> Value:
-            return Value((Term(1, None, Entry(node, lead, place)),))
+            return Value((Term(1, None, Entry(table, lead, place)),))
 
         if meta.dtype.is_complex:
             return rows.numbered(meta.shape[lead:], lambda place: Complex(value(2 * place), value(2 * place + 1)))
