@@ -629,6 +629,25 @@ def test_a_log_in_the_module_starts_no_new_search():
         assert launches(model) == launches(model) == ["plain"]
 
 
+def test_a_step_counter_does_not_use_up_the_searches():
+    def forward(self, x, cos, sin):
+        self.steps = self.steps + 1
+        return rotate(heads(x), cos, -sin if self.training else sin)
+
+    ropekit.patch(model := having(Layer, forward)(steps=0))
+    for count in range(2 * modules.MAX_PROOFS):
+        assert launches(model.train(count % 2 == 0)) == ["plain"]
+
+
+def test_a_reason_quotes_the_models_own_words():
+    def forward(self, x, cos, sin):
+        q = self.q_norm(heads(x))
+        x[0] = x[1] * 2
+        return rotate(q, cos, sin)
+
+    assert "`x[0] = ...` writes to a tensor" in ropekit.patch(having(Layer, forward)()).unfused[""]
+
+
 def replica(module):
     """As `DataParallel` makes one."""
     twin = module._replicate_for_data_parallel()

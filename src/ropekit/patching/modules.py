@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import functools
 import inspect
+import threading
 import warnings
 import weakref
 from collections.abc import Callable, Mapping
@@ -31,6 +32,7 @@ _PICKLE_VERSION = 2
 _BY_HAND = "You can still call ropekit.Rope or ropekit.rotate in the model's own code"
 _COPYING = ("__reduce_ex__", private.REPLICATE)  # A plain copy's forward would stay bound to the original.
 _proofs: weakref.WeakSet[_Proof] = weakref.WeakSet()  # Modules keep them alive.
+_searching = threading.RLock()  # Replicas search at the same time.
 
 
 @dataclass(frozen=True, eq=False)
@@ -67,8 +69,8 @@ def patch(model: Any, *, fuse_norm: bool = True, fuse_projection: bool = False) 
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be True or False, got {shown(flag)}")
     options, report = PatchOptions(fuse_norm, fuse_projection), PatchReport()
-    modules, absorbed, alive = _modules_of(model), set[str](), set[_Proof]()
-    alive.update(_proofs)
+    modules, absorbed = _modules_of(model), set[str]()
+    alive = {proof for module in modules.values() for proof in vars(module).get(_MARK, ())}
     unpatch(model)
     for name, module in modules.items():
         if name in absorbed or (proof := _proof_for(module, options)) is None:
@@ -129,11 +131,12 @@ def _proof_for(module: nn.Module, options: PatchOptions, may_search: bool = True
         return None
     if inner.__globals__.get("__name__", "").startswith("torch."):
         return None
-    others = [each for each in [*_proofs] if each.options == options and each.forward is forward]
-    found = next((each for each in others if each.patched.is_alike(module)), None)
-    if found is None and may_search:
-        result = patched(forward, {inner.__code__.co_varnames[0]: module}, options)
-        _proofs.add(found := _Proof(forward, inner, inner.__code__, options, result))
+    with _searching:
+        others = [each for each in _proofs if each.options == options and each.forward is forward]
+        found = next((each for each in others if each.patched.is_alike(module)), None)
+        if found is None and may_search:
+            result = patched(forward, {inner.__code__.co_varnames[0]: module}, options)
+            _proofs.add(found := _Proof(forward, inner, inner.__code__, options, result))
     return found
 
 
@@ -194,7 +197,8 @@ def _runnable(module: nn.Module) -> Callable[..., Any]:
     if (is_compiling() or torch.jit.is_tracing()) and _needs_own_code():
         return own
     if not proof.holds(module):
-        if (new := _proof_for(module, proof.options, len(proofs) < MAX_PROOFS)) is None:
+        earlier = next((each for each in proofs[1:] if each.holds(module)), None)
+        if (new := earlier or _proof_for(module, proof.options, len(proofs) < MAX_PROOFS)) is None:
             warn_slow(f"{type(module).__name__} has changed too often since ropekit.patch, or its forward was replaced")
             return own
         _warn_of_loss(type(module).__name__, proof.patched, new.patched)

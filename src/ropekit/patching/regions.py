@@ -187,7 +187,7 @@ class _Search:
             try:
                 paths = self._trace(statements, rest, partly=partly)
             except Stopped as reason:
-                findings.why_not_patched = f"{source.quoted(statements[reason.place])} {reason}"
+                findings.why_not_patched = f"{rewrite.quoted(statements[reason.place])} {reason}"
                 continue
             own = forecast(paths, self.options)
             if own.steps and (own.fused, own.projected) == (whole.fused, whole.projected):
@@ -222,7 +222,7 @@ class _Search:
         for statement in statements:
             if _calls_norm(statement):
                 self.stops |= dict.fromkeys(liveness.stored([statement]), "")
-        reason = f"a norm runs apart, since {source.quoted(statements[0])} {stop}" if stop else ""
+        reason = f"a norm runs apart, since {rewrite.quoted(statements[0])} {stop}" if stop else ""
         self.stops = {name: earlier or reason for name, earlier in self.stops.items()}
 
     def _enter(self, statement: Any, reason: str, later: list[ast.AST]) -> None:
@@ -237,7 +237,7 @@ class _Search:
             later = [liveness.Around([statement, *later])]  # type: ignore[call-arg]
         for call in _own_calls(statement):
             if not self._follow(call) and _ROTATION.search(ast.unparse(call.func).rpartition(".")[2]):
-                self.findings.why_not_patched = self.findings.why_not_patched or f"{source.quoted(statement)} {reason}"
+                self.findings.why_not_patched = self.findings.why_not_patched or f"{rewrite.quoted(statement)} {reason}"
         was_caught = self.is_caught
         self.is_caught |= hasattr(statement, "handlers") or isinstance(statement, ast.With)
         for block in blocks:

@@ -144,6 +144,11 @@ class _ValuesApart(ast.NodeTransformer):
         return [ast.fix_missing_locations(ast.copy_location(each, node)) for each in statements]
 
 
+def quoted(statement: ast.stmt) -> str:
+    """Without the variable that its author never wrote."""
+    return source.quoted(statement).replace(f"{_VALUE} = ", "").replace(_VALUE, "...")
+
+
 def _rebuilt(function: Any, tree: ast.FunctionDef, constants: dict[str, Any]) -> FunctionType:
     """`function` under its decorators, with this body."""
     inner, closure = getattr(function, "__wrapped__", None), function.__closure__ or ()
