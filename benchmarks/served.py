@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import os
 import re
 import statistics
 import time
@@ -20,13 +21,18 @@ MATMUL = re.compile(r"nvjet|gemm|gemv|splitK|^project", re.IGNORECASE)
 
 
 class Served:
-    def __init__(self, folder: Path, config: dict[str, Any], cache_dtype: str, batches: list[int]) -> None:
+    """An engine that is apart or eager gives wall times alone, and None for its other readings."""
+
+    def __init__(self, folder: Path, config: dict[str, Any], arguments: dict[str, Any], batches: list[int]) -> None:
+        arguments = engine_arguments(folder, config, batches) | arguments
+        is_apart = arguments.pop("apart", False)
+        os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(is_apart))
         import vllm
 
         (folder / "config.json").write_text(json.dumps(config))
         self.batches, self.sampling = batches, vllm.SamplingParams
-        self.llm = vllm.LLM(**engine_arguments(folder, config, cache_dtype, batches))
-        (self.model,) = self.llm.apply_model(lambda model: model)
+        self.llm = vllm.LLM(**arguments)
+        (self.model,) = [torch.nn.Module()] if is_apart else self.llm.apply_model(lambda model: model)
         # Dummy weights are so small that the output would not depend on the rotation.
         torch.manual_seed(0)
         for _, parameter in sorted(self.model.named_parameters()):
@@ -73,8 +79,10 @@ class Served:
         """Of new tokens, from the request to the last of them."""
         return batch * STEPS / self._seconds(batch, STEPS)
 
-    def decode_us(self, batch: int) -> float:
+    def decode_us(self, batch: int) -> float | None:
         """Replays the last step of `tokens_per_s(batch)`, whose inputs are still in the graph's buffers."""
+        if self.graph is None:
+            return None
         start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
         for _ in range(3):  # The GPU has been serving another process.
             self.graph.replay()
@@ -88,8 +96,10 @@ class Served:
     def first_token_us(self, batch: int) -> float:
         return self._seconds(batch, 1) * 1e6
 
-    def prefill_us(self, batch: int) -> float:
+    def prefill_us(self, batch: int) -> float | None:
         """The GPU's time for the model's forward. It is held back until all is queued, so the host's pace drops out."""
+        if self.graph is None:
+            return None
         forward, spans = self.model.forward, []
 
         def held_back(*args: Any, **kwargs: Any) -> Any:
@@ -109,8 +119,10 @@ class Served:
         torch.cuda.synchronize()
         return sum(start.elapsed_time(end) for start, end in spans) * 1e3
 
-    def kernels(self, batch: int) -> dict[str, Any]:
+    def kernels(self, batch: int) -> dict[str, Any] | None:
         """Call it last, since the profiler slows later launches."""
+        if self.graph is None:
+            return None
         self._generate(range(batch), STEPS)
         with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
             self.graph.replay()
@@ -136,14 +148,13 @@ def cache_bytes(config: dict[str, Any], batches: list[int]) -> int:
     return a_token * max(max(batches) + 1, 4) * 2 * PROMPT
 
 
-def engine_arguments(folder: Path, config: dict[str, Any], cache_dtype: str, batches: list[int]) -> dict[str, Any]:
+def engine_arguments(folder: Path, config: dict[str, Any], batches: list[int]) -> dict[str, Any]:
     """vLLM's defaults, but for sizes that let many engines share a GPU and start soon."""
     return {
         "model": str(folder),
         "load_format": "dummy",
         "skip_tokenizer_init": True,
         "dtype": "bfloat16",
-        "kv_cache_dtype": cache_dtype,
         "kv_cache_memory_bytes": cache_bytes(config, batches),
         "gpu_memory_utilization": 0.05,
         "max_model_len": 4 * PROMPT,

@@ -3,7 +3,7 @@
     python benchmarks/vllm_engine.py --json FILE
 
 It needs vLLM and an installed ropekit, and downloads nothing. As many engines as fit on the GPU start together, each
-in a process of its own. They then take turns, one reading at a time.
+in a process of its own. They are then read in rounds, one at a time.
 
 A variant is stock, launch (norm, rotation and cache write in one) or projection (that, in the qkv matmul). It may go on
 with environment variables, as in launch,ROPEKIT_PDL=0. A second stock, such as stock,AGAIN=1, shows the noise.
@@ -12,9 +12,11 @@ with environment variables, as in launch,ROPEKIT_PDL=0. A second stock, such as 
 from __future__ import annotations
 
 import argparse
+import contextlib
 import functools
 import multiprocessing
 import os
+import signal
 import statistics
 import tempfile
 import time
@@ -46,22 +48,35 @@ def _config(model_type: str, layers: int, hidden: int, mlp: int, heads: int, hea
     }
 
 
+_SMALL = _config("qwen3", 28, 1024, 3072, 16, 128, 151936)
+# Gemma 4 E4B's attention, without its per-layer embeddings.
+_GEMMA = _config("gemma4", 24, 2560, 10240, 8, 256, 32768) | {"model_type": "gemma4_text", "num_key_value_heads": 2}
+_GEMMA |= {"global_head_dim": 512, "hidden_size_per_layer_input": 0}
+# What one of eight ranks holds of DeepSeek V3, with a dense MLP as large as its active experts.
+_MLA = _config("deepseek_v3", 24, 7168, 2304, 16, 64, 16160) | {"architectures": ["DeepseekV3ForCausalLM"]}
+_MLA |= {"num_key_value_heads": 16, "first_k_dense_replace": 24, "q_lora_rank": 1536, "kv_lora_rank": 512}
+_MLA |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "tie_word_embeddings": False}
+# A config, and arguments of the engine.
 MODELS = {
-    "Qwen3-0.6B": (_config("qwen3", 28, 1024, 3072, 16, 128, 151936), "auto"),
-    "Qwen3-0.6B-fp8": (_config("qwen3", 28, 1024, 3072, 16, 128, 151936), "fp8"),
-    "Llama-3.2-1B": (_config("llama", 16, 2048, 8192, 32, 64, 128256), "auto"),
-    "Qwen3-8B": (_config("qwen3", 36, 4096, 12288, 32, 128, 151936), "auto"),
+    "Qwen3-0.6B": (_SMALL, {}),
+    "Qwen3-0.6B-fp8": (_SMALL, {"kv_cache_dtype": "fp8"}),
+    "Llama-3.2-1B": (_config("llama", 16, 2048, 8192, 32, 64, 128256), {}),
+    "Qwen3-8B": (_config("qwen3", 36, 4096, 12288, 32, 128, 151936), {}),
+    "Gemma-4": (_GEMMA, {"attention_config": {"backend": "TRITON_ATTN"}}),
+    "MLA": (_MLA, {}),
+    "Qwen3-0.6B-apart": (_SMALL, {"apart": True}),  # The engine has a process of its own, as in a server.
+    "Qwen3-0.6B-eager": (_SMALL, {"enforce_eager": True}),
 }
 VARIANTS = {
     "stock": {"ROPEKIT_VLLM": "0"},
     "launch": {"ROPEKIT_VLLM": "1", "ROPEKIT_VLLM_PROJECTION": "0"},
     "projection": {"ROPEKIT_VLLM": "1", "ROPEKIT_VLLM_PROJECTION": "1"},
 }
-OFFLINE = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
 OVERHEAD_BYTES = 1.8e9  # of an engine: its CUDA context, activations and graphs
 REPLY_LIMIT_S = 60
 # In the order of taking, with their rounds. decode_us must follow tokens_per_s.
-READINGS = {"tokens_per_s": 9, "decode_us": 7, "prefill_us": 5, "first_token_us": 25}
+READINGS = {"tokens_per_s": 9, "decode_us": 7, "prefill_us": 3, "first_token_us": 25}
 
 
 class Engine:
@@ -103,6 +118,8 @@ class Engine:
 
     def stop(self) -> None:
         self._pipe.close()
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(self._process.pid, signal.SIGKILL)  # with any engine process of its own
         self._process.kill()
         self._process.join()
 
@@ -117,6 +134,7 @@ class Engine:
 
 
 def _serve(pipe: Any, folder: Path, model: str, variant: str, batches: list[int]) -> None:
+    os.setpgid(0, 0)
     log = os.open(folder / "log.txt", os.O_WRONLY | os.O_CREAT)
     os.dup2(log, 1)
     os.dup2(log, 2)

@@ -69,8 +69,10 @@ class Sampler(Recorder):
 
     def _added(self, node: Node) -> Node:
         given = self.given(node.target) if node.op == "input" else None
+        # Up to torch 2.11, writing to a fake tensor asks whether there is just one token.
+        step = Node("clone", "clone", node.args[:1]) if node.op == "put" else node
         with self.mode:
-            value = mapped(given, self._faked) if node.op == "input" else self._run(evaluated, node, self._value_of)
+            value = mapped(given, self._faked) if node.op == "input" else self._run(evaluated, step, self._value_of)
         self.values[node], self.record[node] = value, mapped(value, described)
         return super()._added(node)
 
