@@ -266,7 +266,8 @@ def test_unlike_norms_run_before_the_launch(config, build):
     module = build()
     module.k_norm.variance_epsilon = 0.1
     assert_fuses(config, module)
-    assert module.ropekit_fusion.variants[0].settings.options.eps is None
+    (variant,) = module.ropekit_fusion.variants
+    assert variant.settings.options.eps is None and variant.steps.count("kernel") == 2 and "rsqrt" not in variant.steps
 
 
 def test_a_layer_that_reads_anothers_cache_writes_none(config, build):

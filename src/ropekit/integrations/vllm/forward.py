@@ -87,9 +87,7 @@ def fusion_for(
             ]
             if ends - {(count, *outputs)}:
                 raise Refused("attends in another place")
-            sampler, values = tracer.recorder, tuple([tracer.scope.values[name] for name in outputs])
-            path = sampler.record.settle(Path(sampler.nodes, sampler.current(tracer.plain(values))))
-            path, settings = launch.fused(path, sampler, layout, len(variants), may_project)
+            path, settings = launch.fused(*tracer.settled(outputs), tracer.recorder, layout, len(variants), may_project)
             path = _for_every_call(path, tracer)
         except Exception as error:
             errors.append(error)

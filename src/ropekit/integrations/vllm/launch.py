@@ -24,7 +24,9 @@ from .private import Layout
 from .tracing import Layer
 
 
-def fused(path: Path, sampler: Sampler, layout: Layout, variant: int, may_project: bool) -> tuple[Path, Settings]:
+def fused(
+    path: Path, kernels: dict[Node, Node], sampler: Sampler, layout: Layout, variant: int, may_project: bool
+) -> tuple[Path, Settings]:
     """For a settled path. Steps before the launch's, and those on q after them, stay as they are."""
     attend = next(node for node in path.nodes if node.op == "attend")
     *given, layer = attend.args
@@ -60,7 +62,7 @@ def fused(path: Path, sampler: Sampler, layout: Layout, variant: int, may_projec
         if not is_direct:
             q = Node("query", _query, (layer, heads[0].by_token(given[0]), layout.q_dtype))
         result = Node("attend", operators.attention, (layer, q, *others))
-        return new | {attend: Node("flatten", "flatten", (result, 1))}, launch
+        return kernels | new | {attend: Node("flatten", "flatten", (result, 1))}, launch
 
     settings = Settings(own_layout, options._replace(axes=cos.axes), tuple(tensors), cos.view, sin.view)
     new, launch = replaced(settings)

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 
 from ...patching.libraries import ModelTracer
 from ...proof import Refused, source
-from ...proof.graph import Node
+from ...proof.graph import Node, Path, mapped
 from ...proof.guards import MISSING, Guards, Known
+from ...proof.norms import casts_of
 from ...proof.recorder import Raises
 from ...proof.samples import Like, Sampler
 from ...proof.syntax import Closure, Return, Scope
@@ -62,6 +63,7 @@ class ForwardTracer(ModelTracer):
         self.layers: dict[str, Layer] = {}
         self.read_forms: dict[str, Any] = {}
         self.absent: set[str] = set()  # keywords that a call must not have
+        self.kernels: dict[Node, Node] = {}  # for a traced result, the call of vLLM's own kernel
         self.attention: Node | None = None
         super().__init__(function, source.local_names(tree), {self.root: module}, guards, Sampler(device, self._given))
 
@@ -76,6 +78,18 @@ class ForwardTracer(ModelTracer):
             if self.attention is not None:
                 return count
         raise Refused("its forward does not call it")
+
+    def settled(self, outputs: list[str]) -> tuple[Path, dict[Node, Node]]:
+        """The path to these variables, and the calls that give those of its nodes which the launch does not take in."""
+        record, values = self.recorder.record, tuple([self.scope.values[name] for name in outputs])
+        path = record.settle(Path(self.recorder.nodes, self.recorder.current(self.plain(values))))
+        nodes, calls = {id(record[node]): node for node in path.nodes}, {}
+        for result, call in self.kernels.items():
+            given = record.settled((call.args, call.kwargs))
+            args, kwargs = mapped(given, lambda each: nodes[id(record[each])] if isinstance(each, Node) else each)
+            alike = [node for node in casts_of(nodes[id(record[result])]) if record[node].dtype == record[result].dtype]
+            calls |= dict.fromkeys(alike, Node(call.op, call.target, args, kwargs))
+        return path, calls
 
     def _given(self, origin: str) -> Any:
         if origin in self.layers:
@@ -132,7 +146,10 @@ class ForwardTracer(ModelTracer):
             return callee.owner.get(*args)
         if isinstance(value, private.IrOp):  # vLLM tests each of its kernels against this code.
             native = value.impls["native"].impl_fn
-            return super().call(Known(native, self.guards.names.of(native)), args, kwargs, scope)
+            call = Node("kernel", value, *self.recorder.current(self.plain((tuple(args), kwargs))))
+            result = super().call(Known(native, self.guards.names.of(native)), args, kwargs, scope)
+            self.kernels |= {result: call} if isinstance(result, Node) else {}
+            return result
         if value is private.CustomOp.forward:  # Whichever method it dispatches to stands for `forward_native`.
             if isinstance(method := self.attribute(args[0], "_forward_method"), Known) and ismethod(method.value):
                 self.attribute(method, "__func__")
