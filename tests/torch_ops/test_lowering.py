@@ -23,6 +23,7 @@ from ropekit.torch_ops import inductor
 from ropekit.torch_ops.router import run_call
 
 pytest.importorskip("triton")
+pytestmark = pytest.mark.skipif(torch.__version__ >= inductor.FIRST_UNTRIED_TORCH, reason="keeps the operator")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 ROPE, MROPE = Rope(32), Rope(32, axes=ropekit.axes.chunked([4, 6, 6]))
 
@@ -163,6 +164,15 @@ def test_a_view_of_an_input_with_an_offset_is_written_where_it_lies(view):
     else:
         function(k, count(5), expected[2:4])
     torch.testing.assert_close(buffer, expected, rtol=0, atol=0)
+
+
+def test_an_untried_torch_keeps_the_operator_and_says_so(monkeypatch):
+    monkeypatch.setattr(inductor, "FIRST_UNTRIED_TORCH", "2.0")
+    arguments = CASES[serve][0](7)
+    with pytest.warns(ropekit.SlowPathWarning, match="from Python"):
+        results, (code,) = run_and_get_code(outcome, torch.compile(serve, fullgraph=True), arguments)
+    assert "ops.ropekit.rotate_into" in code
+    torch.testing.assert_close(results, outcome(serve, arguments), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize("seed", range(16 if DEVICE == "cuda" else 3))

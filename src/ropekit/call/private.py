@@ -95,14 +95,13 @@ def mode_is_active() -> bool:
 
 @contextlib.contextmanager
 def outside_jit_trace() -> Iterator[None]:
-    state = torch._C._get_tracing_state() if torch.jit.is_tracing() else None
-    if state is not None:
-        torch._C._set_tracing_state(None)
+    native: Any = torch._C
+    state = native._get_tracing_state()
+    native._set_tracing_state(None)
     try:
         yield
     finally:
-        if state is not None:
-            torch._C._set_tracing_state(state)
+        native._set_tracing_state(state)
 
 
 def is_faking() -> bool:

@@ -21,8 +21,8 @@ from .generated import Site, first_places, function, runner
 from .growth import Family, family_of, value_of
 from .overlap import Footprint
 
-_ELEMENTS = {torch.int32: ctypes.c_int32, torch.int64: ctypes.c_int64, torch.float32: ctypes.c_float}
-_ARRAYS: dict[torch.dtype, Any] = {dtype: element * 2**40 for dtype, element in _ELEMENTS.items()}
+_ELEMENTS: Any = {torch.int32: ctypes.c_int32, torch.int64: ctypes.c_int64, torch.float32: ctypes.c_float}
+_ARRAYS = {dtype: element * 2**40 for dtype, element in _ELEMENTS.items()}
 
 
 class Region(NamedTuple):

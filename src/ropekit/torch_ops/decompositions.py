@@ -61,11 +61,12 @@ def _frequencies(keep: Callable[..., None], packed: str, device: str) -> Tensor:
     return traced_constant((*inv_freq, factor), torch.float64, device)
 
 
-for _name, _function in {
+_DECOMPOSITIONS: dict[str, Callable[..., Any]] = {
     "rotate": _rotate,
     "rotate_into": _rotate_into,
     "norm_backward": functools.partial(_norm_backward, operators.NORM_BACKWARD, 4),
     "biased_norm_backward": functools.partial(_norm_backward, operators.BIASED_NORM_BACKWARD, 6),
     "frequencies": _frequencies,
-}.items():
+}
+for _name, _function in _DECOMPOSITIONS.items():
     private.register_decomposition(f"ropekit::{_name}", _function, operators.LIBRARY)

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import importlib
 import operator
 import os
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -14,11 +16,13 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
+from ..backends import SlowPathWarning
 from ..call import private
 from ..call.description import Call
 from ..plans import choice
 
 KERNEL_DEVICES = ("cuda",)
+FIRST_UNTRIED_TORCH = "2.15.0.dev0"  # `lowering.py` builds on parts of Inductor that each release changes.
 
 
 def key_compiled_graphs() -> None:
@@ -48,9 +52,10 @@ def register_lowering(call_of: Callable[..., Call]) -> None:
         _refuse_offset_inputs(inductor.V.graph)
         call = call_of(*arguments, **named)
         if call.hidden is None and getattr(call, call.lead()).get_device().type in KERNEL_DEVICES:
-            from . import lowering
-
-            if lowering.lower(call):
+            if torch.__version__ >= FIRST_UNTRIED_TORCH:
+                message = f"with torch {torch.__version__}, compiled code launches ropekit's kernel from Python"
+                warnings.warn(f"{message}, which takes more host time", SlowPathWarning, stacklevel=1)
+            elif importlib.import_module(".lowering", __package__).lower(call):
                 return
         inductor.fallback_handler(rotate_into, add_to_fallback_set=False)(*arguments, **named)
 

@@ -111,7 +111,7 @@ def _check_transformed(call: Call) -> None:
     inside: dict[str, Any] = {name: debug_unwrap(tensor) for name, tensor in call.tensors().items()}
     if private.is_faking() or not all([modes.is_plain(tensor) for tensor in inside.values()]):
         return
-    with private.outside_jit_trace(), torch.no_grad():
+    with private.outside_jit_trace() if torch.jit.is_tracing() else torch.no_grad():
         cache.check_tables_unplanned(call)
         if call.writes():
             memory = call._replace(**inside)

@@ -97,7 +97,9 @@ class TileKernel:
         per_call: list[int | Growing | str] = ["tokens", *layout.views, *layout.growing]
         values = [parameter.value for parameter in program.parameters()]
         fixed = [value for value in dict.fromkeys([*values, program.chunks]) if value not in per_call]
-        self.fixed = tuple([launcher.constants[n].data_ptr() if isinstance(n, str) else n for n in fixed])
+        self.fixed: tuple[Any, ...] = tuple(
+            [launcher.constants[n].data_ptr() if isinstance(n, str) else n for n in fixed]
+        )
         self.arrange = operator.itemgetter(*map([*per_call, *fixed].index, values))
         self.chunks = [*per_call, *fixed].index(program.chunks)  # where it is among the numbers
         self.start: Starter
