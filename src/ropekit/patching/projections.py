@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from typing import Any, NamedTuple
@@ -41,7 +42,10 @@ def columns_of(node: Node, views: list[Node], record: Record) -> Columns:
         raise Refused("does not come from a linear layer")
     lead, head_axis = len(record[linear].shape) - 1, None
     row = rows.numbered(record[linear].shape[lead:])
-    for step in [each for each in (*reversed(steps), *views) if isinstance(record[each], Meta)]:
+    steps = [each for each in (*reversed(steps), *views) if isinstance(record[each], Meta)]
+    for step, then in itertools.zip_longest(steps, steps[1:]):
+        if head_axis is None and then and {step.op, then.op} <= allowed.RESHAPES:
+            continue  # Only the last of several counts.
         if step.op in allowed.COPIES | {"neg"} or not holds(record[step].dtype, record[linear].dtype):
             raise Refused("changes its projection's values")
         if head_axis is not None:  # Each head is cut alike.
@@ -54,6 +58,8 @@ def columns_of(node: Node, views: list[Node], record: Record) -> Columns:
             if [axis for axis in order if axis != lead] != [*range(lead), lead + 1] or order[-1] == lead:
                 raise Refused(rows.NOT_BY_ROW)
             head_axis = order.index(lead)
+        elif step.op in allowed.RESHAPES and same(record[step].shape[:lead], record[linear].shape[:lead]):
+            row = rows.Row(tuple(map(int, record[step].shape[lead:])), row.items)
         else:
             row = rows.moved(step, lead, record, lambda _, row=row: row)  # type: ignore[misc]
     return Columns(linear, row, head_axis)
