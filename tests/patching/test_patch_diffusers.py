@@ -49,6 +49,23 @@ MODELS = {
         lambda: {"image_rotary_emb": embeddings.get_3d_rotary_pos_embed(16, ((0, 0), (2, 5)), (2, 5), 2)},
         ["plain", "plain"],
     ),
+    "MochiTransformer3DModel": (  # a closure on even and odd values; angles that differ by head
+        VIDEO | {"pooled_projection_dim": 8, "text_embed_dim": 8, "time_embed_dim": 4, "max_sequence_length": 7},
+        (3, 2, 4, 10),
+        lambda: {"encoder_hidden_states": randn(3, 7, 8), "encoder_attention_mask": torch.ones(3, 7).bool()},
+        ["norm"],
+    ),
+    "Lumina2Transformer2DModel": (  # a complex product; fewer heads of k
+        {"in_channels": 3, "hidden_size": 48, "num_layers": 1, "num_refiner_layers": 1, "num_attention_heads": 3,
+         "num_kv_heads": 1, "multiple_of": 2, "axes_dim_rope": (4, 6, 6), "axes_lens": (16, 16, 16), "cap_feat_dim": 6},
+        (3, 4, 10), lambda: {"encoder_attention_mask": torch.ones(3, 7).bool()}, ["norm"] * 3,
+    ),
+    "HunyuanVideoTransformer3DModel": (  # only a slice rotates in the single stream, and is joined again
+        VIDEO | {"num_single_layers": 1, "num_refiner_layers": 1, "text_embed_dim": 6, "pooled_projection_dim": 6,
+                 "rope_axes_dim": (4, 6, 6), "guidance_embeds": False},
+        (3, 2, 4, 10),
+        lambda: {"encoder_attention_mask": torch.ones(3, 7), "pooled_projections": randn(3, 6)}, ["norm", "plain"],
+    ),
     "PRXTransformer2DModel": (  # 2 x 2 matrices
         {"in_channels": 3, "context_in_dim": 6, "hidden_size": 32, "num_heads": 2, "depth": 1, "axes_dim": [6, 10]},
         (3, 4, 10), dict, ["norm"],
@@ -103,7 +120,7 @@ def test_each_kind_of_model(name):
     assert calls == MODELS[NAMES[name]][3] and bool(report.fused) == ("norm" in calls) and not report.skipped
     torch.testing.assert_close(ours, trained(stock, step)[0], **CLOSE)
 
-    if name == "QwenImage":
+    if name in ("QwenImage", "Lumina2"):
         with pytest.warns(UserWarning, match="only to a rounding"):
             assert not ropekit.patch(patched, fuse_norm=False).patched
     else:

@@ -61,4 +61,10 @@ def test_every_model():
     print(f"\ndiffusers {diffusers.__version__}: {counts}")
     assert not wrong, "\n".join(f"{name}: {error}" for name, error in wrong.items())
     assert all("fused" in found[name] for name in MUST_FUSE | {"LTX2Video"}) and "exact" in found["CogVideoX"]
-    assert list(counts.values()) == (stated_counts("diffusers.md", diffusers.__version__) or list(counts.values()))
+    if stated := stated_counts("diffusers.md", diffusers.__version__):
+        assert list(counts.values()) == stated
+    else:  # Other releases have other models.
+        assert (
+            counts["patched"] >= 0.9 * counts["built"]
+            and min(counts["exact"], counts["fused"]) >= 0.7 * counts["built"]
+        )

@@ -86,11 +86,9 @@ def replacements(launch: Launch, path: Path, record: Record, inputs: dict[str, A
     weights, biases = [[each.argument(*place) for each in linears] for place in ((1, "weight"), (2, "bias"))]
     if any(each is not None and each.op != "input" for each in weights + biases) or not same(record[x].strides[-1], 1):
         return {}
-    given = [tuple([each and inputs[each.target] for each in nodes]) for nodes in (weights, biases)]
-    most, tokens = (
-        token_limit(record[x].dtype, *given, cuts[0].head_dim, len(linears) == 1),
-        math.prod(record[x].shape[:-1]),
-    )
+    weights, biases = [[each and inputs[each.target] for each in nodes] for nodes in (weights, biases)]
+    most = token_limit(record[x].dtype, weights, biases, cuts[0].head_dim, packed=len(linears) == 1)
+    tokens = math.prod(record[x].shape[:-1])
     if not most or not tokens <= most or same(tokens, 0):
         return {}
 

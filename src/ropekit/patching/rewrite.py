@@ -97,7 +97,7 @@ if ({_OUTPUTS} := {region}({", ".join(inputs)})) is not None:
         name = f"_ropekit_test_{statement.lineno}_{place}"
         test = ast.NamedExpr(ast.Name(name, ast.Store()), ast.UnaryOp(ast.Not(), statement.test))
         branch, other = (statement.body, statement.orelse) if taken else (statement.orelse, statement.body)
-        halves = [[ast.Pass()], branch[:place]], [other or [ast.Pass()], branch[place:]]
+        halves: Any = [[ast.Pass()], branch[:place]], [other or [ast.Pass()], branch[place:]]
         tests = test, ast.Name(name, ast.Load())
         parts: Any = [ast.If(each, *half[:: 1 if taken else -1]) for each, half in zip(tests, halves, strict=True)]
         block[block.index(statement) : block.index(statement) + 1] = parts

@@ -136,8 +136,8 @@ def norm_at(node: Node) -> Norm | None:
 
 def checked(norm: Norm, record: Record, out_dtype: torch.dtype) -> Norm | None:
     """With its operands as they lie in memory. None unless the kernel computes it, rounding no more than it does."""
-    x, weight, bias = (each and _before_widening(each, record) for each in (norm.x, norm.weight, norm.bias))
-    given = record[x]
+    weight, bias = (each and _before_widening(each, record) for each in (norm.weight, norm.bias))
+    given = record[x := _before_widening(norm.x, record)]
     if not isinstance(given, Meta) or given.dtype not in FLOATS or not same(record[norm.result].shape, given.shape):
         return None
     for each in filter(None, (weight, bias)):

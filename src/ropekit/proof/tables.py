@@ -18,12 +18,12 @@ class View(NamedTuple):
     """How to read a table. No size of its leading axes is in it."""
 
     new_axes: tuple[int, ...]  # of size 1, put in first
-    index: tuple[int | tuple[int, int, int], ...]  # of its last axes: one slice, and integers
+    places: tuple[int | tuple[int, int, int], ...]  # of its last axes: one slice, and integers
 
     def of(self, table: Tensor, rank: int) -> Tensor:
         for axis in self.new_axes:
             table = table.unsqueeze(axis)
-        table = table[(..., *[part if isinstance(part, int) else slice(*part) for part in self.index])]
+        table = table[(..., *[part if isinstance(part, int) else slice(*part) for part in self.places])]
         return table[(None,) * (rank - table.dim())]
 
 
@@ -53,7 +53,7 @@ def table_of(entries: Sequence[Entry], record: Record) -> Table:
     step = columns[1] - columns[0] if len(columns) > 1 else 1
     if step < 1 or columns != [*range(columns[0], columns[-1] + 1, step)]:
         raise Refused("reads a table by other than strides")
-    index = (*places[0][:axis], (columns[0], columns[-1] + 1, step), *places[0][axis + 1 :])
+    index: Any = (*places[0][:axis], (columns[0], columns[-1] + 1, step), *places[0][axis + 1 :])
     node, new_axes = _before_new_axes(node, record)
     if meta.dtype.is_complex:
         node = Node("view_as_real", _as_real, (node,))
@@ -87,7 +87,7 @@ def gathered(first: Table, second: Table, signs: tuple[int, int], is_interleaved
     """A new table with a value for each element, from one for each pair's first member and one for its second."""
     if first.lead != second.lead or first.dtype != second.dtype:
         raise Refused("takes its angles from tables of different kinds")
-    width, rank = 2 * len(range(*next(each for each in first.view.index if isinstance(each, tuple)))), len(first.lead)
+    width, rank = 2 * len(range(*next(each for each in first.view.places if isinstance(each, tuple)))), len(first.lead)
     node = Node(
         "gather", _gathered, ((first.node, second.node), (first.view, second.view), signs, rank, is_interleaved)
     )

@@ -53,7 +53,7 @@ def project(
 
 def _in_place(describe: Describe, settings: tuple[Any, ...], cuts: tuple[Cut, ...], x: Tensor, *tensors: Any) -> Call:
     v, call = tensors[6], describe(*settings, *tensors[7:])
-    parts = [each if each is None else cut.of(each) for cut, each in zip(cuts * 2, tensors, strict=False)]
+    parts: Any = [each if each is None else cut.of(each) for cut, each in zip(cuts * 2, tensors, strict=False)]
     call = call._replace(options=call.options._replace(inplace=True), v=v, v_out=v)
     return projecting(call, x, parts[:3], parts[3:], packed=tensors[0] is tensors[1] is tensors[2])
 
