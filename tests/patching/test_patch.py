@@ -203,7 +203,7 @@ def test_compiled_training():
 @pytest.mark.parametrize("strict", [False, True])
 def test_export(strict):
     _, patched = pair(causal_lm(num_hidden_layers=1))
-    shapes = {"input_ids": {1: torch.export.Dim("length", max=60)}, "use_cache": None}
+    shapes = {"input_ids": {1: torch.export.Dim.DYNAMIC}, "use_cache": None}
     program = torch.export.export(patched, (IDS,), {"use_cache": False}, dynamic_shapes=shapes, strict=strict)
     assert "ropekit.rotate" in program.graph_module.code and "aten.neg" not in program.graph_module.code
     for ids in (IDS, IDS[:, :4].contiguous()):

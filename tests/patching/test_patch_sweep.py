@@ -12,10 +12,15 @@ transformers = pytest.importorskip("transformers")
 from tiny_models import text_model_types, tiny_model  # noqa: E402
 from watching import always_projecting, kernel_calls, stated_counts  # noqa: E402
 
+
+def words(text):
+    return {*text.split()}
+
+
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 NAMES = text_model_types()
 LEFT_ALONE = {"deepseek_v2"}  # a complex product without a norm
-FUSED = {*"""
+FUSED = words("""
     afmoe apertus apertus1p5_text axk2 beam chameleon cohere_asr_v2_decoder deepseek_v32 deepseek_v4
     diffusion_gemma_text doge dots1 dots3_note_text embedding_gemma2_text ergo esmc exaone4 exaone_moe flex_olmo
     flint gemma3_text gemma3n_text gemma4_text gemma4_unified_text glm_moe_dsa hunyuan_v1_dense hunyuan_v1_moe
@@ -24,13 +29,13 @@ FUSED = {*"""
     muse_spark_text nanochat neomme olmo2 olmo3 olmo_hybrid olmoe param2moe persimmon qwen3 qwen3_5_moe_text
     qwen3_5_text qwen3_moe qwen3_next qwen3_omni_moe_text qwen3_vl_moe_text qwen3_vl_text qwen4_exp_text
     qwen4_moe_text qwen4_text sarvam_moe step3p5 t5gemma2_text
-""".split()}  # fmt: skip
+""")
 # Latent attention, and models that scale, clamp or mix q or k before they rotate, or have no plain linear layers.
-NOT_PROJECTED = {*"""
+NOT_PROJECTED = words("""
     axk1 axk2 bailing_hybrid dbrx deepseek_v2 deepseek_v3 deepseek_v32 deepseek_v4 dory dots3_note_text esm falcon
     falcon_h1 glm4_moe_lite glm_moe_dsa hy_v4 hy_v4_vl_text jetmoe longcat_flash minicpm3 mistral4 moshi
     muse_glimmer_text muse_spark_text roformer sarvam_mla youtu zaya
-""".split()}  # fmt: skip
+""")
 # The projection kernel has no norm across heads, nor heads of two widths. Only a call's shapes tell those.
 LEFT_TO_MATMULS = {"esmc", "flex_olmo", "minimax_m2", "mistral_large4_text", "olmo2", "olmo3", "olmo_hybrid", "olmoe"}
 HAS_STATED_COUNTS = stated_counts("transformers.md", transformers.__version__) is not None

@@ -47,6 +47,8 @@ class Segment:
         self.replays = tuple([as_function(path, inputs) for path in paths])
         self.by_shapes: dict[Any, Callable[..., Any]] = {}
         self.by_path: dict[Any, list[tuple[Lengths, Callable[..., Any]]]] = {}
+        outputs = paths[0].outputs if len(paths) == 1 and all(node.op != "assume" for node in paths[0].nodes) else ()
+        self.gives_tensors = bool(outputs) and all(getattr(each, "is_tensor", False) for each in outputs)
         self.number = next(_numbers)
         self.follows_calls = any(source.startswith("p") for source in inputs)  # Its statements would repeat them.
 
@@ -79,7 +81,7 @@ class Segment:
             warn_unfused("a patched model gets a tensor subclass or another object that only its own code handles")
             return self._as_written(inputs)
         try:
-            with _unseen() if key else contextlib.nullcontext():
+            with _unseen() if key or torch.compiler.is_exporting() else contextlib.nullcontext():
                 path, record = self._recorded(inputs)
         except Refused as reason:
             warn_unfused(f"a patched model {reason}")
@@ -153,16 +155,18 @@ class Segment:
         return as_function(lengths.closed(with_replacements(path, new)), [SIZES, *self.inputs])
 
     def _run_compiled(self, inputs: tuple[Any, ...]) -> Any:
-        """Dynamo follows the model's own steps, for their guards and for the outputs that are no tensors."""
+        """Dynamo follows the model's own steps if it must take their branches, or needs outputs that are no tensors."""
         if not _is_plain(inputs):
             return self._as_written(inputs)
+        if self.gives_tensors:
+            return tuple(_fused_tensors(self.number, *inputs))
         outputs = self.replay(*inputs)
         return None if outputs is None else _with_tensors(outputs, [*_fused_tensors(self.number, *inputs)])
 
 
 @contextlib.contextmanager
 def _unseen() -> Iterator[None]:
-    """Checkpointing compares a first call with one that has nothing to prove."""
+    """An export would keep these steps, and checkpointing compares a first call with one that has none."""
     caches = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # It would keep a weight's cast, without a gradient, for the real run.
     try:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import keyword
+import math
 import re
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -121,10 +122,10 @@ def equal(a: Any, b: Any) -> bool:
 
 
 class Names(dict[str, Any]):
-    """The constants of generated code. Nothing enters its text but these names, identifiers and `repr`s of strings."""
+    """The constants of generated code. Nothing enters its text but these names, identifiers and literals."""
 
     def of(self, value: Any) -> str:
-        if value is None or type(value) in (bool, int, str):
+        if _is_literal(value):  # torch.compile would take a number in a variable for one that changes.
             return repr(value)
         name = next((name for name, each in self.items() if each is value), f"c{len(self)}")
         self[name] = value
@@ -162,6 +163,12 @@ class Names(dict[str, Any]):
             exec(_compiled(text), used)
             found = _functions[key] = used.pop("generated")
         return found
+
+
+def _is_literal(value: Any) -> bool:
+    if type(value) is tuple:
+        return all(map(_is_literal, value))
+    return value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))
 
 
 _functions: weakref.WeakValueDictionary[Any, Callable[..., Any]] = weakref.WeakValueDictionary()
