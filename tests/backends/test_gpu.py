@@ -143,7 +143,8 @@ def chain(q, positions, cos, sin, links):
         if link % 3 == 0:
             positions.add_(1).remainder_(len(cos))
         if link % 5 == 0:  # A quarter turn of the table itself, by a kernel that lets the next one start early.
-            rotate(cos[:, None], sin[:, None], cos.new_zeros(len(cos), 32), cos.new_ones(len(cos), 32), inplace=True)
+            quarter = cos.new_zeros(len(cos), 32), cos.new_ones(len(cos), 32)
+            rotate(cos[:, None], sin[:, None], *quarter, rotary_dim=64, inplace=True)
 
 
 def chain_inputs(tokens, seed):

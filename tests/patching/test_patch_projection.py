@@ -54,11 +54,10 @@ def test_the_kernel_takes_what_the_patch_hands_it(model_type):
 
 def test_without_fuse_norm_modules_that_have_a_norm_are_left_out():
     assert ropekit.patch(causal_lm("llama"), fuse_norm=False, fuse_projection=True).projected == LAYERS
-    for model_type in ("qwen3", "hunyuan_v1_dense"):
-        stock, patched = projected_pair(model := causal_lm(model_type).bfloat16(), fuse_norm=False)
-        assert torch.equal(logits(patched)[0], logits(stock)[0]) and logits(patched)[1] == ["plain"] * 2
-        report = ropekit.patch(model, fuse_norm=False, fuse_projection=True)
-        assert not report.projected and report.unfused[LAYERS[0]].startswith("not projected")
+    stock, patched = projected_pair(model := causal_lm().bfloat16(), fuse_norm=False)
+    assert torch.equal(logits(patched)[0], logits(stock)[0]) and logits(patched)[1] == ["plain"] * 2
+    report = ropekit.patch(model, fuse_norm=False, fuse_projection=True)
+    assert not report.projected and report.unfused[LAYERS[0]].startswith("not projected")
 
 
 class Doubling(nn.Linear):

@@ -114,7 +114,9 @@ def test_a_write_on_one_path_leaves_the_others_fused(build):
 def test_a_norm_goes_past_a_submodule_with_copies_of_what_it_reads(build, kind, rotates):
     others = {"module": nn.ReLU(True), "hook": nn.Linear(16, 16), "identity": nn.Identity(), "norm": nn.RMSNorm(16)}
     rotations = textwrap.indent(ROTATIONS, "    ")
-    stock, patched, report = build(f"{NORMS}v = self.other(x)\nif flag:\n{rotations}return q, k, v", other=others[kind])
+    stock, patched, report = build(
+        f"{NORMS}v = self.other(sin)\nif flag:\n{rotations}return q, k, v", other=others[kind]
+    )
 
     def overwrite(model, _, given):
         given[0].add_(1), model.k_norm.weight.mul_(2)
@@ -197,7 +199,7 @@ def test_a_norm_after_the_rotation(build, between, norm, fused):
 def test_all_of_it_compiles_into_one_graph(build, dynamic):
     body = "q = self.q_norm(x.flatten(2)).view(x.shape).transpose(0, 1).to(y.dtype).transpose(0, 1)\n"
     body += (
-        f"k = self.k_norm(y.flatten(2)).unflatten(2, (-1, 16))\nv = self.act(y)\n{ROTATIONS}return q, k.flatten(2), v"
+        f"k = self.k_norm(y.flatten(2)).unflatten(2, (-1, 16))\nv = self.act(sin)\n{ROTATIONS}return q, k.flatten(2), v"
     )
     stock, patched, _ = build(body, q_norm=nn.LayerNorm(48), k_norm=nn.LayerNorm(48), act=nn.ReLU(True))
     backend, graphs = compiled_graphs()

@@ -95,8 +95,8 @@ def _norm_before(outline: Outline, candidates: list[Outline], path: Path) -> Nor
     if norm is None or not all(each.op in _VIEWS or _cuts_last_axis(each) or _splits_pairs(each) for each in steps):
         return None
     readers = [each for each in candidates if each.origins[-1] is root]
-    rotated = {node for each in readers for node in followers(path, each.total)}
-    return None if len({each.origins[0] for each in readers}) > 1 or is_needed(root, path, rotated) else norm
+    rotated = [{*followers(path, each.total)} for each in readers]  # The halves of one rotation are joined again.
+    return norm if set.intersection(*rotated) and not is_needed(root, path, set.union(*rotated)) else None
 
 
 def _splits_pairs(node: Node) -> bool:

@@ -124,6 +124,8 @@ class _Search:
             elif not found.steps and stop and stop.by_count:
                 end = start + 1
             self._note_norms(statements[start : max(end, start + 1)], "" if end > start else str(stop))
+            if stop and end > start and not stop.by_count:
+                self._note_norms(statements[end : end + 1], str(stop))
             start = max(end, start + 1)
 
     def _extent(self, statements: Sequence[ast.stmt], start: int) -> tuple[int, Stopped | None]:
