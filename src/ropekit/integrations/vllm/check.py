@@ -24,6 +24,7 @@ class _Attended(Exception):
 
 
 def check(module: nn.Module, layer: Any, fusion: Fusion, config: Any, device: torch.device) -> None:
+    layer.ropekit_settings = fusion.settings
     for variant in fusion.variants:
         most = variant.settings.most_projected
         for tokens in [min(_FEW_TOKENS, most), most + 1] if most else [_FEW_TOKENS]:

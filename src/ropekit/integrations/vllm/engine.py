@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import functools
 import hashlib
@@ -10,11 +11,11 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
 
 from ...call.private import MISSING
 from ...plans import choice
 from ...proof import Refused
+from ...proof.guards import Guards
 from . import private
 from .private import logger
 
@@ -46,7 +47,7 @@ def load_and_fuse(projects: bool, worker: Any, load_model: Callable[..., None], 
             raise Refused(f"this torch lacks {', '.join(MISSING)}")
         if problem := choice.unavailable(choice.asked_for() or choice.default_for(device), device):
             raise Refused(problem)  # ropekit's plain PyTorch would be slower than vLLM's own code.
-        fusions, reasons = _fuse(worker.get_model(), config, device, projects)
+        fusions, reasons = _fuse(worker, projects)
     except Exception as error:
         logger.warning("ropekit fused no attention layer: %s", _reason(error))
         return
@@ -65,39 +66,45 @@ def load_and_fuse(projects: bool, worker: Any, load_model: Callable[..., None], 
 
 
 @torch.no_grad()
-def _fuse(
-    model: nn.Module, config: Any, device: torch.device, projects: bool
-) -> tuple[dict[str, Fusion], dict[str, list[str]]]:
+def _fuse(worker: Any, projects: bool) -> tuple[dict[str, Fusion], dict[str, list[str]]]:
     """Each fused attention layer's `Fusion` by its name, and the other layers' names by reason."""
     from . import check, forward, operators  # They import the names that have just been found.
 
+    config, modules = worker.vllm_config, worker.get_model().modules()
     private.split_as_the_cache_write(config, operators.PROLOGUE)
-    holders = {layer: (module, name) for module in model.modules() for name, layer in module.named_children()}
-    tables = forward.table_forms(model, config.model_config.dtype, device)
-    checked: dict[Any, list[Fusion]] = {}
-    fusions: dict[str, Fusion] = {}
-    reasons: dict[str, list[str]] = {}
+    holders = {layer: (module, name) for module in modules for name, layer in module.named_children()}
+    outcomes: dict[Any, list[tuple[Callable[..., Any], Fusion | Exception]]] = collections.defaultdict(list)
+
+    def fuse(layer: Any) -> Fusion:
+        """Equal layers are proved and checked once."""
+        layout = private.layout_of(layer, config)
+        if layer not in holders:
+            raise Refused("it is outside the main model, as a draft model's layers are")
+        if private.FLASHINFER in layout.backends and os.environ.get("ROPEKIT_PDL") != "1":
+            os.environ["ROPEKIT_PDL"] = "0"  # Some of its kernels read the cache before they wait for ours.
+        module, attribute = holders[layer]
+        linears = tuple(map(private.as_linear, module.modules()))
+        alike = outcomes[forward.own_forward(module), attribute, layout, linears]
+        if (found := next((each for holds, each in alike if holds(module)), None)) is None:
+            guards = Guards()
+            try:
+                found = forward.fusion_for(module, layer, layout, guards, worker, projects)
+                check.check(module, layer, found, config, worker.device)
+            except Exception as error:
+                found = error
+            alike.append((forward.holding(module, guards, guards.all_checks), found))
+        if isinstance(found, Exception):
+            raise found
+        forward.install(module, layer, found)
+        return found
+
+    fusions, reasons = {}, collections.defaultdict(list)
     for name, layer in private.attention_layers(config).items():
         try:
-            layout = private.layout_of(layer, config)
-            if layer not in holders:
-                raise Refused("it is outside the main model, as a draft model's layers are")
-            if private.FLASHINFER in layout.backends and os.environ.get("ROPEKIT_PDL") != "1":
-                os.environ["ROPEKIT_PDL"] = "0"  # Some of its kernels read the cache before they wait for ours.
-            module, attribute = holders[layer]
-            kind = forward.own_forward(module), attribute, layout, *map(private.as_linear, module.modules())
-            known = next((each for each in checked.setdefault(kind, []) if each.holds(module)), None)
-            hidden = config.model_config.get_hidden_size()
-            fusion = known or forward.fusion_for(module, layer, layout, hidden, tables, device, projects)
-            vars(layer)["ropekit_settings"] = [variant.settings for variant in fusion.variants]
-            if known is None:
-                check.check(module, layer, fusion, config, device)
-                checked[kind].append(fusion)
-            forward.install(module, fusion)
-            fusions[name] = fusion
+            fusions[name] = fuse(layer)
         except Exception as error:
             logger.debug("ropekit cannot fuse %s", name, exc_info=True)
-            reasons.setdefault(_reason(error), []).append(name)
+            reasons[_reason(error)].append(name)
     return fusions, reasons
 
 

@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 import inspect
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable
 from types import FunctionType, MethodType
 from typing import Any, NamedTuple
 
-import torch
 from torch import nn
 
 from ...call.private import assume_constant_result
-from ...patching import liveness, rewrite
+from ...patching import rewrite
 from ...proof import Refused, source
-from ...proof.graph import Node, Path, as_function, mapped, with_replacements
+from ...proof.graph import Node, Path, as_function, with_replacements
 from ...proof.guards import Guards, checking
-from ...proof.samples import Like, fits
+from ...proof.samples import fits
 from . import launch, private
+from .arguments import forms_of
 from .operators import Settings
 from .tracing import ForwardTracer, Layer
 
@@ -46,101 +45,67 @@ class Fusion:
     variants: tuple[Variant, ...]
 
     @property
+    def settings(self) -> list[Settings]:
+        return [each.settings for each in self.variants]
+
+    @property
     def projects(self) -> bool:
-        return any(each.settings.most_projected for each in self.variants)
+        return any(each.most_projected for each in self.settings)
 
 
 def own_forward(module: nn.Module) -> FunctionType:
-    forward = module.forward
-    if getattr(forward, "__self__", None) is not module or not isinstance(
-        inspect.unwrap(forward.__func__), FunctionType
-    ):  # type: ignore[attr-defined]
+    forward: Any = module.forward
+    is_bound = getattr(forward, "__self__", None) is module
+    if not is_bound or not isinstance(inspect.unwrap(forward.__func__), FunctionType):
         raise Refused("its module's forward is wrapped")
-    return forward.__func__  # type: ignore[attr-defined]
+    return forward.__func__
+
+
+def holding(module: nn.Module, guards: Guards, checks: Iterable[str]) -> Callable[[nn.Module], bool | None]:
+    root = inspect.unwrap(own_forward(module)).__code__.co_varnames[0]
+    return guards.names.function([f"a_{root}"], [*checking(checks), "return True"])
 
 
 def fusion_for(
-    module: nn.Module, layer: Any, layout: private.Layout, hidden: int, tables: Sequence[Any], device: torch.device,
-    may_project: bool,
-) -> Fusion:  # fmt: skip
-    """`tables` are the forms that transformers' `position_embeddings` may have."""
+    module: nn.Module, layer: Any, layout: private.Layout, guards: Guards, worker: Any, may_project: bool
+) -> Fusion:
     function = inspect.unwrap(own := own_forward(module))
-    code, guards = function.__code__, Guards()
-    editor, names = rewrite.Editor(source.parse(code, function.__globals__)), guards.names
+    code, names = function.__code__, guards.names
+    editor = rewrite.Editor(source.parse(code, function.__globals__))
     tree, root = editor.tree, f"a_{code.co_varnames[0]}"
-    guards.require(f"{names.of(function)}.__code__ is {names.of(code)}")
-    guards.require(f"type({root}) is {names.of(type(module))}")
+    guards.require(f"{names.of(function)}.__code__ is {names.of(code)} and type({root}) is {names.of(type(module))}")
     if "forward" not in vars(module):
         guards.require(f"type({root}).forward is {names.of(own)}")
     variants: list[Variant] = []
-    lines, ends, errors = [], set(), []
-    for forms in _forms(function, module, Like(layout.dtype, (None, hidden)), tables):
-        tracer, checks = (
-            ForwardTracer(function, tree, module, layer, layout, forms, guards, device),
-            dict(guards.checks),
-        )
+    lines, end, errors = [], None, []
+    for forms in forms_of(function, module, layout.dtype, worker):
+        checks = dict(guards.checks)
+        tracer = ForwardTracer(function, tree, module, layer, layout, forms, guards, worker.device)
         try:
-            count = tracer.run_to_attention()
-            outputs = [name for name in liveness.stored(tree.body[:count]) if name in tracer.scope.values]
-            outputs = [
-                name for name in outputs if liveness.is_read(name, tree.body[count:]) or name in code.co_cellvars
-            ]
-            if ends - {(count, *outputs)}:
-                raise Refused("attends in another place")
+            count, outputs = tracer.run_to_attention()
+            if end not in (None, (count, outputs)):
+                continue
             path, settings = launch.fused(*tracer.settled(outputs), tracer.recorder, layout, len(variants), may_project)
-            path = _for_every_call(path, tracer)
+            path, end = _for_every_call(path, tracer), (count, outputs)
         except Exception as error:
             errors.append(error)
             guards.set_aside(checks)
             continue
-        ends.add((count, *outputs))
         sources = [*dict.fromkeys(node.target for node in path.nodes if node.op == "input")]
         tests = [f"{names.of(fits)}(a_{name}, {names.of(form)})" for name, form in tracer.read_forms.items()]
         tests += [f"{key!r} not in a_{tree.args.kwarg.arg}" for key in sorted(tracer.absent)]
         lines.append(f"if {' and '.join(tests)}: return {names.of(as_function(path, sources))}({', '.join(sources)})")
         variants.append(Variant(forms, settings, (*sources, *[node.op for node in path.nodes])))
-    if not variants:
+    if end is None:
         raise errors[0] if errors else Refused("its model has no layer that gives cos and sin")
     message = f"ropekit leaves a call of {type(module).__name__} to vLLM: its arguments are not of the usual form"
-    ((count, *outputs),) = ends
-    editor.replace(tree.body, tree.body[:count], outputs, [*lines, f"{names.of(_warn)}({message!r})"], names)
-    holds = names.function([root], [*checking(guards.checks), "return True"])
-    return Fusion(own, editor.function(own), holds, tuple(variants))  # type: ignore[arg-type]
-
-
-def _forms(function: FunctionType, module: nn.Module, hidden: Like, tables: Sequence[Any]) -> Iterator[dict[str, Any]]:
-    """The arguments that the forward may get. Only their names tell; a call of another form runs as it was written."""
-    _, *parameters = inspect.signature(function).parameters.values()
-    named = [each for each in parameters if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)]
-    defaults = {each.name: None if each.default is each.empty else each.default for each in named}
-    angles = [name for name in ("positions", "position_ids", "position_embeddings") if name in defaults]
-    x = next(name for name in defaults if name not in angles)
-    if "position_embeddings" in angles:
-        given = {x: hidden._replace(sizes=(1, *hidden.sizes))} | dict.fromkeys(angles, Like(torch.int64, (1, None)))
-        yield from (defaults | given | {"position_embeddings": each} for each in tables)
-        return
-    sections = [getattr(each, "mrope_section", None) for each in module.children()]
-    for axes in [(), *{(len(each),) for each in sections if each}]:
-        yield defaults | {x: hidden} | dict.fromkeys(angles, Like(torch.int64, (*axes, None)))
-
-
-def table_forms(model: nn.Module, dtype: torch.dtype, device: torch.device) -> list[Any]:
-    """Of what the model's layers with an `inv_freq` give as transformers' `position_embeddings`."""
-    x, positions, found = torch.zeros(1, 5, 1, dtype=dtype, device=device), torch.arange(5, device=device)[None], []
-    for path, name in [each.rpartition(".")[::2] for each, _ in model.named_buffers() if each.endswith("inv_freq")]:
-        layer_type = name.removesuffix("inv_freq").removesuffix("original_").rstrip("_")
-        for given in (positions, positions.expand(3, 1, 5)):
-            with contextlib.suppress(Exception):
-                tables = model.get_submodule(path).forward(x, given, *[layer_type] * bool(layer_type))
-                found.append(mapped(tables, lambda t: Like(t.dtype, tuple([None if n == 5 else n for n in t.shape]))))
-    return [*dict.fromkeys(found)]
+    editor.replace(tree.body, tree.body[: end[0]], end[1], [*lines, f"{names.of(_warn)}({message!r})"], names)
+    return Fusion(own, editor.function(own) or own, holding(module, guards, guards.checks), tuple(variants))
 
 
 def _for_every_call(path: Path, tracer: ForwardTracer) -> Path:
     """With the real layers in place of their stand-ins, and a call's number of tokens in place of the symbol."""
-    name, form = next(
-        (name, form) for name, form in tracer.read_forms.items() if getattr(form, "dtype", 0) == tracer.layout.dtype
-    )
+    name, form = next(each for each in tracer.read_forms.items() if getattr(each[1], "dtype", 0) == tracer.layout.dtype)
     tokens = Node("size", "size", (Node("input", f"a_{name}"), form.sizes.index(None)))
 
     def real(value: Any) -> Any:
@@ -149,7 +114,8 @@ def _for_every_call(path: Path, tracer: ForwardTracer) -> Path:
     return with_replacements(with_replacements(path, {}, real), {})  # The second pass lists the new nodes.
 
 
-def install(module: nn.Module, fusion: Fusion) -> None:
+def install(module: nn.Module, layer: Any, fusion: Fusion) -> None:
+    layer.ropekit_settings = fusion.settings
     earlier, key = vars(module).get("forward"), str(id(module))
     _modules[key] = module
     vars(module).update(ropekit_fusion=fusion, ropekit_key=key)

@@ -70,10 +70,8 @@ def fused(
         linear, cuts, most = projection
         hidden, module = linear.args
         others = [*nodes_in(path.outputs), *[node for name, node in tensors.items() if name not in ("q", "k", "v")]]
-        readers = ancestors(
-            [new.get(n, n) for n in others], lambda n: () if n is launch else [new.get(e, e) for e in n.data]
-        )
-        if linear not in readers:
+        others = [new.get(node, node) for node in others]
+        if linear not in ancestors(others, lambda node: () if node is launch else [new.get(n, n) for n in node.data]):
             settings = settings._replace(cuts=cuts, most_projected=most)
             new, _ = replaced(settings, hidden, *[Node("attribute", getattr, (module, n)) for n in ("weight", "bias")])
             new[linear] = Node("linear", operators.project, (hidden, module, most))
@@ -85,6 +83,7 @@ def _rotations(path: Path, sampler: Sampler, given: list[Any], heads: list[Heads
     upstream, reason = ancestors(given[:1]), ""
     for fuse_norm in (True, False):
         found, reasons = matches(path, sampler.record, fuse_norm)
+        found = [m if m.after_rotation else m._replace(result=m.rotation.result, views_after=()) for m in found]
         ks = [[each] for each in found if heads[1].is_view(given[1], each.result)] if len(heads) > 1 else [[]]
         for sides in [[q, *k] for k in ks for q in found if q.result in upstream and [q] != k]:
             options = {_options([side], sampler)._replace(q_start=0, k_start=0) for side in sides}

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...patching import liveness
 from ...patching.libraries import ModelTracer
 from ...proof import Refused, source
 from ...proof.graph import Node, Path, mapped
@@ -67,8 +68,8 @@ class ForwardTracer(ModelTracer):
         self.attention: Node | None = None
         super().__init__(function, source.local_names(tree), {self.root: module}, guards, Sampler(device, self._given))
 
-    def run_to_attention(self) -> int:
-        """How many statements that takes."""
+    def run_to_attention(self) -> tuple[int, list[str]]:
+        """How many statements that takes, and which of their variables the rest may read."""
         for count, statement in enumerate(self.tree.body, 1):
             try:
                 self.run([statement], self.scope)
@@ -76,7 +77,9 @@ class ForwardTracer(ModelTracer):
                 reason = {Raises: "raises", Return: "returns"}.get(type(error), error)
                 raise Refused(f"{source.quoted(statement)} {reason}") from None
             if self.attention is not None:
-                return count
+                cells, rest = self.scope.function.__code__.co_cellvars, self.tree.body[count:]
+                stored = [name for name in liveness.stored(self.tree.body[:count]) if name in self.scope.values]
+                return count, [name for name in stored if name in cells or liveness.is_read(name, rest)]
         raise Refused("its forward does not call it")
 
     def settled(self, outputs: list[str]) -> tuple[Path, dict[Node, Node]]:
