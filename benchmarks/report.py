@@ -101,21 +101,17 @@ def diffusion() -> str:
 
 def vllm() -> str:
     def cell(name: str, row: Row, stock: Row) -> str:
-        ours, theirs = ([statistics.median(own) for own in each[name].values()] for each in (row, stock))
-        if row is stock:
-            return ", ".join(f"{value:.0f}" for value in ours)
+        ours, theirs = ([statistics.median(own) for own in each.get(name, {}).values()] for each in (row, stock))
         pairs = zip(ours, theirs, strict=True)
-        return ", ".join(
-            f"{a / b if name == 'tokens_per_s' else b / a:.{2 + (name == 'decode_us')}f}x" for a, b in pairs
-        )
+        return ", ".join(f"{a / b if name == 'tokens_per_s' else b / a:.2f}x" for a, b in pairs)
 
     names, lines = ("decode_us", "prefill_us", "tokens_per_s", "first_token_us"), []
-    for group, own in grouped(rows_of("vllm"), "model", "card").items():
-        for row in own:
-            gap = row["logprobs"]["yardstick" if row is own[0] else "together"]["mean"]
-            cells = [row["variant"], *[cell(name, row, own[0]) for name in names], f"{gap:.3f}"]
-            lines.append([*(group if row is own[0] else ("", "")), *cells])
-    header = ["Shape", "Card", "Variant", "Decode, µs", "Prefill, µs", "Tokens a second", "First token, µs", "Gap"]
+    for (model, _), (stock, *others) in grouped(rows_of("vllm"), "model", "card").items():
+        step = ", ".join(f"{statistics.median(own):.0f}" for own in stock.get("decode_us", {}).values())
+        for row in others:
+            gaps = ", ".join(f"{row['logprobs'][way]['mean']:.3f}" for way in ("together", "yardstick"))
+            lines.append([model, row["variant"], step, *[cell(name, row, stock) for name in names], gaps])
+    header = ["Shape", "Variant", "Stock's decode, µs", "Decode", "Prefill", "Tokens a second", "First token", "Gaps"]
     return table(header, lines)
 
 

@@ -61,6 +61,8 @@ class Served:
         return time.perf_counter() - start
 
     def fused(self) -> dict[str, int]:
+        if not [*self.model.children()]:  # It is apart, and only its log tells.
+            return {}
         fusions = [module.ropekit_fusion for module in self.model.modules() if "ropekit_fusion" in vars(module)]
         return {"fused": len(fusions), "projected": sum(fusion.projects for fusion in fusions)}
 

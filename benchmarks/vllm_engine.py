@@ -7,6 +7,12 @@ in a process of its own. They are then read in rounds, one at a time.
 
 A variant is stock, launch (norm, rotation and cache write in one) or projection (that, in the qkv matmul). It may go on
 with environment variables, as in launch,ROPEKIT_PDL=0. A second stock, such as stock,AGAIN=1, shows the noise.
+
+Inductor tunes its kernels by timing them, which engines that start together disturb. Gemma 4's chains of norms may then
+differ by more than the plugin gains. Give that shape a run of its own, and compare the `kernels` in the results:
+
+    TORCHINDUCTOR_DETERMINISTIC=1 python benchmarks/vllm_engine.py --json FILE --models Gemma-4 \\
+        --variants stock stock,AGAIN=1 projection
 """
 
 from __future__ import annotations

@@ -23,6 +23,8 @@ from .operators import Settings
 from .private import Layout
 from .tracing import Layer
 
+_WIDEST_HEAD = 128  # that is projected. No engine has shown a gain for wider ones.
+
 
 def fused(
     path: Path, kernels: dict[Node, Node], sampler: Sampler, layout: Layout, variant: int, may_project: bool
@@ -107,7 +109,7 @@ def _projection(
     sources: list[Node], heads: list[Heads], settings: Settings, sampler: Sampler
 ) -> tuple[Node, tuple[Cut, ...], int] | None:
     """The one plain layer that q, k and v are cut from, and up to how many tokens the launch computes it faster."""
-    if len(sources) < 3 or settings.layout.is_latent or settings.options.across_heads:
+    if len(sources) < 3 or settings.layout.is_latent or settings.options.across_heads or heads[0].dim > _WIDEST_HEAD:
         return None
     try:
         columns = [columns_of(node, [], sampler.record) for node in sources]
