@@ -21,11 +21,11 @@ _MIXED = "moves values between tokens or heads"
 
 
 class Heads(NamedTuple):
-    """One of q, k and v, as `[tokens, count, dim]`."""
+    """One of q, k and v, as `[tokens, heads, dim]`."""
 
     record: Record
     tokens: Any
-    count: int
+    heads: int
     dim: int
     dtype: torch.dtype
 
@@ -65,13 +65,13 @@ class Heads(NamedTuple):
         return start is of and self._keep_order([start, *steps]) and not self._has_heads_first(node)
 
     def by_token(self, node: Node) -> Node:
-        """A source as `[tokens, count, dim]`."""
+        """A source as `[tokens, heads, dim]`."""
         if self._has_heads_first(node):
             return Node(
-                "transpose", "transpose", (Node("reshape", "reshape", (node, (self.count, -1, self.dim))), 0, 1)
+                "transpose", "transpose", (Node("reshape", "reshape", (node, (self.heads, -1, self.dim))), 0, 1)
             )
-        is_so = same(self.record[node].shape, (self.tokens, self.count, self.dim))
-        return node if is_so else Node("reshape", "reshape", (node, (-1, self.count, self.dim)))
+        is_so = same(self.record[node].shape, (self.tokens, self.heads, self.dim))
+        return node if is_so else Node("reshape", "reshape", (node, (-1, self.heads, self.dim)))
 
     def like(self, by_token: Node, node: Node) -> Node:
         """The reverse: in the node's shape and dtype."""
@@ -83,7 +83,7 @@ class Heads(NamedTuple):
         return _squeezed(self.record[node].shape)
 
     def _has_heads(self, node: Node) -> bool:
-        orders = (self.tokens, self.count, self.dim), (self.count, self.tokens, self.dim)
+        orders = (self.tokens, self.heads, self.dim), (self.heads, self.tokens, self.dim)
         return any(same(self._sizes(node), _squeezed(order)) for order in orders)
 
     def _has_heads_first(self, node: Node) -> bool:

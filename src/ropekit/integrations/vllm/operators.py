@@ -106,8 +106,8 @@ def _describe(settings: Settings, q: Tensor, k: Any, v: Any, q_scale: Any, cache
     if len(tensors) == len(settings.names):
         return call
     hidden, matrix, bias = tensors[-3:]
-    parts = [[None if each is None else cut.of(each) for cut in settings.cuts] for each in (matrix, bias)]
-    return projecting(call, hidden.flatten(0, -2), *map(tuple, parts), packed=True)
+    biases = [None if bias is None else cut.of(bias) for cut in settings.cuts]
+    return projecting(call, hidden.flatten(0, -2), [cut.of(matrix) for cut in settings.cuts], biases, packed=True)
 
 
 LIBRARY.define("vllm_project" + torch.library.infer_schema(_project, mutates_args=()))

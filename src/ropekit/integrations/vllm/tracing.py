@@ -86,7 +86,8 @@ class ForwardTracer(ModelTracer):
         """The path to these variables, and the calls that give those of its nodes which the launch does not take in."""
         record, values = self.recorder.record, tuple([self.scope.values[name] for name in outputs])
         path = record.settle(Path(self.recorder.nodes, self.recorder.current(self.plain(values))))
-        nodes, calls = {id(record[node]): node for node in path.nodes}, {}
+        nodes = {id(record[node]): node for node in path.nodes}  # A settled node has the same `Meta`.
+        calls: dict[Node, Node] = {}
         for result, call in self.kernels.items():
             given = record.settled((call.args, call.kwargs))
             args, kwargs = mapped(given, lambda each: nodes[id(record[each])] if isinstance(each, Node) else each)
@@ -143,7 +144,7 @@ class ForwardTracer(ModelTracer):
         return super().enter(closure, args, kwargs)
 
     def call(self, callee: Any, args: list[Any], kwargs: dict[str, Any], scope: Scope) -> Any:
-        value = callee.value if isinstance(callee, Known) else None
+        value: Any = callee.value if isinstance(callee, Known) else None
         if isinstance(callee, Bound) and type(callee.owner) is dict:
             self.absent |= {args[0]} - callee.owner.keys()
             return callee.owner.get(*args)
