@@ -86,7 +86,10 @@ def fused_norm_backward(call: Call, run: Callable[[Call], Outputs] | None = None
     most = -(-SUM_ROWS.get(device, 1) // max(sum([side.heads for side in sides]), 1))
     if call.options.across_heads:
         most = ACROSS_HEADS_CHUNKS.get(device, 1)
-    chunks = torch.sym_min((math.prod(call.token_shape()) + MIN_TOKENS_A_CHUNK - 1) // MIN_TOKENS_A_CHUNK, most)
+    tokens = math.prod(call.token_shape())
+    # At least two where there are two tokens: a size that may be 1 would make PyTorch compile twice.
+    chunks = torch.sym_min(tokens, torch.sym_max((tokens + MIN_TOKENS_A_CHUNK - 1) // MIN_TOKENS_A_CHUNK, 2))
+    chunks = torch.sym_min(chunks, most)
     dtype = arithmetic_dtype(sides[0].dtype, call.options.out_dtype)
     partial: dict[str, Any] = {}
     grads = {}

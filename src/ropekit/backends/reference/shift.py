@@ -10,6 +10,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ...call import private
 from ...call.description import Call, arithmetic_dtype
 from ..formats import COLUMN_STEP, FIRST_MIX, FORMATS, SECOND_MIX
 from .forward import forward, heads_last, span
@@ -31,8 +32,24 @@ def shifted(call: Call) -> Tensor:
     return torch.where(new.isnan(), new, _view(bits, torch.float32) - anchor)
 
 
+class _BatchedView(torch.autograd.Function):
+    @staticmethod
+    def forward(x: Tensor, dtype: torch.dtype) -> Tensor:
+        return x.view(dtype).clone()
+
+    @staticmethod
+    def setup_context(*_: object) -> None:
+        pass
+
+    @staticmethod
+    def vmap(_: object, axes: tuple[int | None, ...], x: Tensor, dtype: torch.dtype) -> tuple[Tensor, int | None]:
+        return _view(x, dtype), axes[0]
+
+
 def _view(x: Tensor, dtype: torch.dtype) -> Tensor:
-    """jit.trace cannot record the usual spelling."""
+    """jit.trace cannot record the usual spelling, and up to torch 2.11 vmap cannot batch it."""
+    if private.functorch_is_active():
+        return _BatchedView.apply(x, dtype)
     return torch.ops.prims.view_of_dtype(x, dtype) if torch.jit.is_tracing() else x.view(dtype)
 
 

@@ -99,6 +99,8 @@ def load(compiled: Any, parameters: int, cluster: int, index: int) -> Callable[.
             with _on_device(index):
                 _call("cuLaunchKernelEx", *arguments)
 
+    vars(launch)["common"] = common  # When threads race to load a kernel, a launch can outlive its `bind`.
+
     def bind(blocks: int, stream: int, values: Sequence[int], dependent: bool) -> Launch:
         """The buffer is never written again, so threads can share the launch."""
         buffer = new_buffer()
