@@ -67,11 +67,6 @@ def by_tokens(rows: list[Row], lines: dict[str, Callable[[Row], str]], *keys: st
     return table([*map(str.capitalize, keys), "Tokens:", *counts], body)
 
 
-def machines() -> str:
-    found = {tuple(json.loads(path.read_text())["machine"].values()) for path in RESULTS.glob("*/*.json")}
-    return "\n".join("- One {}, with torch {} and Triton {}.".format(*each) for each in sorted(found, reverse=True))
-
-
 def _speedups(rows: list[Row], variants: list[str], detail: Callable[[Row], str]) -> str:
     lines = []
     for (part, model, card), own in grouped([row for row in rows if "us" in row], "part", "model", "card").items():
@@ -85,14 +80,10 @@ def _peak(row: Row) -> str:
     return f" ({row['peak_mib']:.0f})"
 
 
-def inference() -> str:
-    rows = [row for part in ("generate", "whole", "decode") for row in rows_of("model", part=part)]
-    return _speedups(rows, ["patch", "fuse_projection", "packed"], lambda row: "")
-
-
-def model_training() -> str:
-    rows = [row for part in ("train", "train-compiled") for row in rows_of("model", part=part)]
-    return _speedups(rows, ["patch", "Liger"], _peak)
+def language_models() -> str:
+    rows = [row for part in ("generate", "whole", "decode", "train") for row in rows_of("model", part=part)]
+    rows += [row | {"part": "train, compiled"} for row in rows_of("compiled", part="train")]
+    return _speedups(rows, ["patch", "fuse_projection", "packed"], lambda row: _peak(row) * (row["part"] == "train"))
 
 
 def diffusion() -> str:
@@ -106,11 +97,20 @@ def vllm() -> str:
         return ", ".join(f"{a / b if name == 'tokens_per_s' else b / a:.2f}x" for a, b in pairs)
 
     names, lines = ("decode_us", "prefill_us", "tokens_per_s", "first_token_us"), []
+    words = {"projection": "The plugin", "launch": "Without its projection", "stock,AGAIN=1": "A second stock engine"}
     for (model, _), (stock, *others) in grouped(rows_of("vllm"), "model", "card").items():
         step = ", ".join(f"{statistics.median(own):.0f}" for own in stock.get("decode_us", {}).values())
         for row in others:
             gaps = ", ".join(f"{row['logprobs'][way]['mean']:.3f}" for way in ("together", "yardstick"))
-            lines.append([model, row["variant"], step, *[cell(name, row, stock) for name in names], gaps])
+            lines.append(
+                [
+                    model,
+                    words.get(row["variant"], row["variant"]),
+                    step,
+                    *[cell(name, row, stock) for name in names],
+                    gaps,
+                ]
+            )
     header = ["Shape", "Variant", "Stock's decode, µs", "Decode", "Prefill", "Tokens a second", "First token", "Gaps"]
     return table(header, lines)
 
@@ -119,21 +119,16 @@ def between() -> str:
     def ours(name: str) -> Callable[[Row], str]:
         return lambda row: f"{best_rival(row) / row['us'][name]:.2f}x" if name in row["us"] else ""
 
-    lines = {"`Rope`, µs": lambda row: us(row["us"]["Rope"]), "`Rope`": ours("Rope"), "`rotate`": ours("rotate")}
+    lines = {"`Rope`": lambda row: f"{us(row['us']['Rope'])} ({ours('Rope')(row)})", "`rotate`": ours("rotate")}
     return by_tokens(rows_of("between"), lines | {"`rotate`, given rows": ours("rotate, rows")}, "job", "card")
 
 
 def mla() -> str:
-    def cell(times: Row) -> str:
-        rivals = [time for name, time in times.items() if name not in ("Rope", "matmuls")]
-        return f"{us(times['Rope'])} ({min(rivals) / times['Rope']:.2f}x)"
+    def cell(row: Row) -> str:
+        limit = f", {row['limit'] / row['us']['Rope']:.0%} of the limit" * (row["tokens"] == 16384)
+        return f"{us(row['us']['Rope'])} ({best_rival(row) / row['us']['Rope']:.2f}x){limit}"
 
-    lines = {
-        "Between two matmuls": lambda row: cell(row["between"]) if "between" in row else "",
-        "Back to back": lambda row: cell(row["us"]),
-        "Of the limit": lambda row: f"{row['limit'] / row['us']['Rope']:.0%}" if row["tokens"] > 256 else "",
-    }
-    return by_tokens(rows_of("mla"), lines, "job", "card")
+    return by_tokens(rows_of("mla"), {"`Rope`": cell}, "job", "card")
 
 
 def onnx_runtime() -> str:
@@ -189,7 +184,7 @@ def projection() -> str:
 def host() -> str:
     (times, *_), (first, *_), (kernels, *_) = (rows_of("overheads", what=w) for w in ("host", "first call", "kernels"))
     return (
-        f"{table(['Call', 'µs'], [[name, us(time)] for name, time in times['us'].items()])}\n\n"
+        f"{table(times['us'], [map(us, times['us'].values())])}\n\n"
         f"That is on the {times['card']}'s host. There a process's first call takes {first['seconds']['cold']} s, "
         f"or {first['seconds']['cached']} s with its kernels on disk; both include importing Triton. "
         f"All lengths from 1 to {kernels['lengths']} tokens compile {kernels['compiled']} kernels for a `Rope`."
@@ -247,7 +242,7 @@ def plot() -> None:
     figure.savefig(ROOT / "docs/speed.png", dpi=110)
 
 
-MAKERS = [machines, inference, model_training, diffusion, vllm, between, back_to_back, norms, projection, host, cpu]
+MAKERS = [language_models, diffusion, vllm, between, back_to_back, norms, projection, host, cpu]
 TABLES = {make.__name__: make for make in (*MAKERS, accuracy, mla, onnx_runtime)}
 
 
