@@ -39,6 +39,22 @@ def compiling() -> contextlib.AbstractContextManager[None]:
     return _locked(fcntl.LOCK_SH)
 
 
+def act_as_sm_80() -> None:
+    """For the rest of this process, a later card runs ropekit's code for Ampere, from its PTX. cuBLAS stays its own."""
+    from ropekit.backends import waves
+    from ropekit.backends.triton import compiler, launch
+
+    def for_the_driver_to_assemble(*arguments: Any) -> Any:
+        compiled = compiler.compile_program(*arguments)
+        compiled.kernel = compiled.asm["cubin"] = compiled.asm["ptx"].encode()
+        return compiled
+
+    waves.MIN_CORES = 10**6
+    waves.hopper_cores.cache_clear()
+    compiler.target_of = launch.target_of = lambda device: compiler.GPUTarget("cuda", 80, 32)
+    launch.compile_program = for_the_driver_to_assemble
+
+
 def parser(description: str | None) -> argparse.ArgumentParser:
     found = argparse.ArgumentParser(description=description, formatter_class=argparse.RawDescriptionHelpFormatter)
     found.add_argument("--json", type=Path, required=True, metavar="FILE", help="where the results go")

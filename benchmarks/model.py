@@ -7,10 +7,10 @@
     train-compiled  the same with each layer compiled; also on six layers of Qwen3-8B, where the host has time to spare
     logits          published weights: each variant's error against float32, on a prompt and on single tokens
 
-The variants are stock, `patch`, `fuse_projection`, one packed PyTorch matmul for q, k and v without ropekit, and
-Liger's RoPE and RMSNorm kernels. Weights are random and bfloat16. So that all cases fit on one card, the layers take
-turns at the same 200 MB or more, which no L2 holds. `peak_mib` is what a step allocates at most, and `error` the
-distance of its logits or gradients from the eager stock model's.
+The variants are stock, `patch`, `fuse_projection`, the same as on an sm_80 card, one packed PyTorch matmul for q, k and
+v without ropekit, and Liger's RoPE and RMSNorm kernels. Weights are random and bfloat16. So that all cases fit on one
+card, the layers take turns at the same 200 MB or more, which no L2 holds. `peak_mib` is what a step allocates at most,
+and `error` the distance of its logits or gradients from the eager stock model's.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ from whole_models import Case, Settings, checked, distance, random_model, twin
 # isort: split
 import torch
 import transformers
-from harness import Row
+from harness import Row, act_as_sm_80
 from torch import Tensor, nn
 from transformers import Gemma3ForCausalLM, LlamaForCausalLM, Qwen2ForCausalLM, Qwen3ForCausalLM
 
@@ -45,7 +45,8 @@ PUBLISHED = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAIN, PATCHES = ("Qwen3-0.6B", "Llama-8B"), ("stock", "patch", "fuse_projection")
 TRAINERS = ("stock", "patch", *["Liger"] * bool(importlib.util.find_spec("liger_kernel")))
 
-CASES = [Case("decode", name, (each,)) for name in MODELS for each in (*PATCHES, *["packed"] * (name in MAIN))]
+CASES = [Case("decode", name, (each,)) for name in MODELS for each in PATCHES]
+CASES += [Case("decode", name, (each,)) for name in MAIN for each in ("as sm_80", "packed")]
 CASES += [Case("whole", name, (each,), is_slow=True) for name in MAIN for each in PATCHES[::2]]
 CASES += [Case("logits", "SmolLM2-135M", PATCHES), Case("generate", MAIN[0], PATCHES)]
 CASES += [Case(part, MAIN[0], (each,)) for part in ("train", "train-compiled") for each in TRAINERS]
@@ -88,8 +89,12 @@ class Piece(nn.Module):
 
 def make_variant(model: Any, variant: str) -> Any:
     layers = model.model.layers
-    if variant in ("patch", "fuse_projection"):
-        report = ropekit.patch(model, fuse_projection=variant == "fuse_projection")
+    if variant == "as sm_80":
+        act_as_sm_80()
+        for parameter in [each for layer in layers for each in layer.self_attn.parameters()]:
+            parameter.data = parameter.data.clone()  # Weights that layers share are not joined.
+    if variant in ("patch", "fuse_projection", "as sm_80"):
+        report = ropekit.patch(model, fuse_projection=variant != "patch")
         assert len(report.patched) == len(layers) and not report.unfused, report
     elif variant == "packed":
         for attention in [layer.self_attn for layer in layers]:

@@ -1,9 +1,10 @@
 """From the hidden states to rotated q and k, and v: one launch against PyTorch's matmuls and the rotation kernel.
 
-    python benchmarks/projection.py --json FILE
+    python benchmarks/projection.py --json FILE [--as-sm-80]
 
 The weights alternate, so they do not stay in L2. As in a model, a small kernel makes the hidden states before each
-call; its own time is taken off. The limit is the best of three kernels that only read the weights.
+call; its own time is taken off. The limit is the best of three kernels that only read the weights. With --as-sm-80,
+`fuse_projection` is what it is on other cards: one matmul on joined weights, and then Ampere's rotation kernel.
 """
 
 from __future__ import annotations
@@ -24,7 +25,7 @@ from workloads import EPS, Job, Workload, formula
 from ropekit.call.description import Call, Options
 from ropekit.cli.timing import Clock, graph_clock, medians
 from ropekit.cli.workload import COLD_BYTES, Shape
-from ropekit.torch_ops import projection
+from ropekit.torch_ops import joining, projection
 from ropekit.torch_ops.router import run
 
 TOKENS = (1, 4, 16, 32, 64, 128, 256, 512, 2048)
@@ -74,7 +75,16 @@ class Problem:
         self.sets = sets or max(math.ceil(COLD_BYTES / 2 / self.bytes), 2)
         self.weights = [x.random(sum(self.sizes), model.hidden) / model.hidden**0.5 for _ in range(self.sets)]
         self.bias = x.random(sum(self.sizes)) if model.bias else None
+        self.layers, self.biases = [self.joined(each) for each in self.weights], self.joined(self.bias)
         self.hidden, self.rotation = x.random(tokens, model.hidden), (*x.per_value(x.dtype), *x.weights)
+
+    def joined(self, whole: torch.Tensor | None) -> list[Any]:
+        """The three layers' parts. On a card without the kernel, they lie as `patch` would leave them."""
+        if whole is None or not projection.is_for_joining(whole):
+            return [None] * 3 if whole is None else [*whole.split(self.sizes)]
+        parts = [torch.nn.Parameter(each.clone(), requires_grad=False) for each in whole.split(self.sizes)]
+        joining.join(parts)
+        return parts
 
     def packed(self, i: int) -> Any:
         q, k, v = (t.unflatten(1, (-1, self.model.head_dim)) for t in self.matmul(i).split(self.sizes, 1))
@@ -84,20 +94,23 @@ class Problem:
         return F.linear(self.hidden, self.weights[i], self.bias)
 
     def project(self, i: int, most_tokens: float | None = None) -> Any:
-        weights, biases = (
-            self.weights[i].split(self.sizes),
-            (None,) * 3 if self.bias is None else self.bias.split(self.sizes),
-        )
-        head_dim, settings = self.model.head_dim, (self.model.norm,)
-        if most_tokens is None:
+        weights, biases, head_dim, settings = self.layers[i], self.biases, self.model.head_dim, (self.model.norm,)
+        is_joined = projection.is_for_joining(weights[0])
+        if most_tokens is None and is_joined:
+            most_tokens = projection.joined_token_limit(self.hidden.dtype, weights, biases)
+        elif most_tokens is None:
             most_tokens = projection.token_limit(self.hidden.dtype, weights, biases, head_dim, packed=False)
         if self.x.tokens > most_tokens:
             q, k, v = (
                 F.linear(self.hidden, *each).unflatten(1, (-1, head_dim)) for each in zip(weights, biases, strict=True)
             )
             return *run(describe, settings, (q, k, *self.rotation)), v
-        cuts = tuple(projection.Cut(size // head_dim, head_dim, 0, head_dim) for size in self.sizes)
-        return projection.project(self.hidden, weights, biases, cuts, describe, settings, self.rotation)
+        firsts = [sum(self.sizes[:place]) * is_joined for place in range(3)]
+        cuts = tuple(
+            projection.Cut(len(w) // head_dim, head_dim, n, head_dim) for w, n in zip(weights, firsts, strict=True)
+        )
+        function = projection.project_joined if is_joined else projection.project
+        return function(self.hidden, weights, biases, cuts, describe, settings, self.rotation)
 
     def check(self, call: Callable[[int], Any]) -> None:
         exact = F.linear(self.hidden.float(), self.weights[0].float(), None if self.bias is None else self.bias.float())
@@ -119,7 +132,7 @@ class Problem:
     def contenders(self) -> dict[str, Callable[[int], Any]]:
         return {
             "fuse_projection": self.project,
-            "one kernel": functools.partial(self.project, most_tokens=math.inf),
+            "at every size": functools.partial(self.project, most_tokens=math.inf),
             "three matmuls + rotation": functools.partial(self.project, most_tokens=0),
             "packed matmul + rotation": self.packed,
         }
@@ -167,5 +180,9 @@ def prepare(name: str) -> Callable[[], list[Row]]:
 
 
 if __name__ == "__main__":
-    arguments = harness.parser(__doc__).parse_args()
+    parser = harness.parser(__doc__)
+    parser.add_argument("--as-sm-80", action="store_true", help="run as on a card without the projection kernel")
+    arguments = parser.parse_args()
+    if arguments.as_sm_80:
+        harness.act_as_sm_80()
     harness.measure(prepare, list(MODELS), arguments.json, arguments.workers)

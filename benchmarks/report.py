@@ -83,7 +83,8 @@ def _peak(row: Row) -> str:
 def language_models() -> str:
     rows = [row for part in ("generate", "whole", "decode", "train") for row in rows_of("model", part=part)]
     rows += [row | {"part": "train, compiled"} for row in rows_of("compiled", part="train")]
-    return _speedups(rows, ["patch", "fuse_projection", "packed"], lambda row: _peak(row) * (row["part"] == "train"))
+    variants = ["patch", "fuse_projection", *{"as sm_80"} & {row["variant"] for row in rows}, "packed"]
+    return _speedups(rows, variants, lambda row: _peak(row) * (row["part"] == "train"))
 
 
 def diffusion() -> str:

@@ -72,7 +72,7 @@ def setting(
         calls = problem.contenders()
         others = {"base": int, "packed": problem.packed, "three": calls["three matmuls + rotation"]}
         makers = {name: lambda call=call: problem.clock(call) for name, call in others.items()}
-        return lambda _: problem.check(calls["one kernel"]), lambda: problem.clock(calls["one kernel"]), makers
+        return lambda _: problem.check(calls["at every size"]), lambda: problem.clock(calls["at every size"]), makers
     x = Workload(sweep.job, tokens, GPU, sets=None if sweep.measure == "alone" else 1)
     call = _backward(x) if sweep.measure == "backward" else jobs.ours(x)[sweep.verb]
     if sweep.measure == "between" and not warm_up:

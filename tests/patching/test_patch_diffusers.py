@@ -11,6 +11,7 @@ from torch import randn
 from watching import LAUNCH, compiled_graphs, kernel_calls
 
 import ropekit
+from ropekit.torch_ops import projection
 
 diffusers = pytest.importorskip("diffusers")
 
@@ -103,6 +104,13 @@ def assert_alike(patched, stock, step, launches=("plain", "norm")):
         result, calls = step(patched)
         torch.testing.assert_close(result, step(stock)[0], **CLOSE)
     assert calls == list(launches)
+
+
+def test_a_processors_projections_are_joined_on_another_card(monkeypatch):
+    monkeypatch.setattr(projection, "is_for_joining", lambda weight: True)
+    stock, step = built("Flux")
+    ropekit.patch(patched := copy.deepcopy(stock), fuse_projection=True)
+    assert_alike(patched, stock, step, ["plain", "joined norm"])
 
 
 @pytest.fixture

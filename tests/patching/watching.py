@@ -18,7 +18,7 @@ LAUNCH = "ropekit.rotate_into.default"
 
 @contextlib.contextmanager
 def kernel_calls():
-    """Lists each call that a patched model completes in ropekit: "plain" or "norm", with "projected " in front."""
+    """Lists each call that a patched model completes in ropekit: "plain" or "norm", after "projected " or "joined "."""
     calls = []
 
     def counting(function, prefix, settings_of):
@@ -29,11 +29,13 @@ def kernel_calls():
 
         return counted
 
+    projecting = {
+        name: counting(getattr(projections, name), prefix, lambda given: given[5][0].rotation)
+        for name, prefix in (("project", "projected "), ("project_joined", "joined "))
+    }
     with (
         mock.patch.object(launches, "run", counting(launches.run, "", lambda given: given[1][0])),
-        mock.patch.object(
-            projections, "project", counting(projections.project, "projected ", lambda given: given[5][0].rotation)
-        ),
+        mock.patch.multiple(projections, **projecting),
     ):
         yield calls
 

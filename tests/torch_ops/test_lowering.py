@@ -17,10 +17,10 @@ from torch._inductor.utils import run_and_get_code
 import ropekit
 from ropekit import QKNorm, Rope, Store, VNorm, rotate
 from ropekit.call import values
-from ropekit.call.description import from_names
+from ropekit.call.description import Call, Options, from_names
 from ropekit.plans.choice import asked_for
-from ropekit.torch_ops import inductor
-from ropekit.torch_ops.router import run_call
+from ropekit.torch_ops import inductor, projection
+from ropekit.torch_ops.router import run, run_call
 
 pytest.importorskip("triton")
 pytestmark = pytest.mark.skipif(torch.__version__ >= inductor.FIRST_UNTRIED_TORCH, reason="keeps the operator")
@@ -107,6 +107,17 @@ def shift(k_cache, delta, slots):
     MROPE.shift(k_cache, delta, slots=slots)
 
 
+def after_one_matmul(qkv, cos, sin):
+    cuts = tuple(projection.Cut(2, 32, first, stride) for first, stride in ((0, 64), (32, 64), (128, 32)))
+    results = [qkv.new_empty(*qkv.shape[:-1], 2, 32) for _ in cuts]
+    run(
+        projection._after_matmul,
+        (lambda *tensors: Call(Options(rotary_dim=32), *tensors), (), cuts),
+        (qkv, results[2], *results[:2], cos, sin),
+    )
+    return results
+
+
 def learning(*tensors):
     return [tensor.requires_grad_() for tensor in tensors]
 
@@ -123,6 +134,7 @@ CASES = {  # The arguments for so many tokens, and the tensors that the forward 
     ),
     after_a_class_token: (lambda n: (randn(3, n, 4, 32), torch.randn(n, 16, 2, device=DEVICE)), 1),
     stepwise: (lambda n: torch.randn(3, n, 2, 32, device=DEVICE).unbind(), 1),
+    after_one_matmul: (lambda n: (randn(3, n, 192), randn(n, 16), randn(n, 16)), 3),
     shift: (lambda n: (randn(2 * n, 2, 32), count(3 * n).view(3, n), count(n)), 0),
 }
 

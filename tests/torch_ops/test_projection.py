@@ -103,14 +103,13 @@ def test_heads_may_alternate_in_one_weight():
         assert_right([each[:, head : head + 1].contiguous() for each in results], given)
 
 
-@pytest.mark.parametrize("why", [None, "float32", "many tokens", "gradient", "the CPU kernel"])
+@pytest.mark.parametrize("why", [None, "float32", "many tokens", "the CPU kernel"])
 def test_it_is_chosen_only_where_it_wins(why):
     given = arguments((3000,) if why == "many tokens" else (2,), torch.float32 if why == "float32" else torch.bfloat16)
-    given[1][1].requires_grad_(why == "gradient")
     if why == "the CPU kernel" and DEVICE == "cuda":
         pytest.skip("needs CPU tensors")
     with ropekit.use_backend("cpu" if why == "the CPU kernel" else "triton"):
-        assert projection.kernel_wins(*given[:4], ()) == (why is None)
+        assert (len(given[0]) <= projection.token_limit(given[0].dtype, *given[1:4], packed=False)) == (why is None)
 
 
 @pytest.mark.parametrize(("fp8", "v_norm"), [(False, False), (True, False), (False, True)])
@@ -174,7 +173,5 @@ def test_streams_and_graphs_give_the_same_bits_every_time(split_k, monkeypatch):
 
 @pytest.mark.parametrize(("head_dim", "most"), [(128, 32), (256, 16)])
 def test_packed_weights_take_the_kernel_for_fewer_tokens(head_dim, most):
-    def wins(tokens, packed):
-        return projection.kernel_wins(*arguments((tokens,), head_dim=head_dim)[:4], (), packed)
-
-    assert [wins(most, True), wins(most + 1, True), wins(most + 1, False)] == [True, False, True]
+    x, *given = arguments((1,), head_dim=head_dim)[:4]
+    assert projection.token_limit(x.dtype, *given, packed=True) == most < projection.token_limit(x.dtype, *given, False)

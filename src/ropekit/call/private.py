@@ -56,6 +56,7 @@ _PLAIN_VIEW = _find(torch, "_C._autograd.CreationMeta.DEFAULT")
 _without_modes = _find(torch, "utils._python_dispatch._disable_current_modes")
 _tree_leaves = _find(torch, "utils._pytree.tree_leaves")
 _is_alias = _find(torch, "_C._is_alias_of")
+_count_owners = _find(torch, "_C._storage_Use_Count")
 _ONE_OF_SEVERAL = _find(torch, "_C._autograd.CreationMeta.MULTI_OUTPUT_NODE")
 
 _Module, _MODULE_CALL = torch.nn.Module, _find(torch, "nn.Module._wrapped_call_impl")
@@ -69,6 +70,7 @@ env_key = _find(os, "environ.encodekey")
 
 MODULE_REGISTRIES = ("_parameters", "_buffers", "_modules")
 REPLICATE = "_replicate_for_data_parallel"
+CONVERT = "_apply"  # what `to`, `cuda` and `half` call on each module
 # The last two stand in for the first two while PyTorch traces.
 PLAIN_TENSORS = (
     Tensor,
@@ -137,6 +139,12 @@ def version_of(tensor: Tensor | None) -> int:
 def base_of(tensor: Tensor) -> Tensor:
     """The tensor that it is a view of, or itself."""
     return tensor if tensor._base is None else tensor._base
+
+
+def shares_storage(tensor: Tensor) -> bool:
+    """Whether another tensor is a view of its memory."""
+    owners, if_alone = [_count_owners(each.untyped_storage()._cdata) for each in (tensor, torch.empty(0))]
+    return owners > if_alone
 
 
 def is_plain_view(tensor: Tensor) -> bool:

@@ -23,6 +23,7 @@ class Forecast:
     fused: bool = False
     projected: bool = False
     refusal: str = ""
+    layers: list[list[Node]] = field(default_factory=list)  # for each path that projects, its linear steps
     # Where a rotation has no norm: the inputs that it reads, and steps that come between it and a norm.
     bare_inputs: list[Node] = field(default_factory=list)
     in_the_way: list[Node] = field(default_factory=list)
@@ -57,6 +58,7 @@ def forecast(paths: Iterable[Traced], options: PatchOptions) -> Forecast:
         if options.fuse_projection and (projections := _projections(linears, rotated, path)):
             found.projected = True
             found.steps += projections
+            found.layers.append([node for node in projections if node.op == "linear"])
     return found
 
 

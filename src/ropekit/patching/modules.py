@@ -22,6 +22,7 @@ from ..backends.reference.angles import exporting_onnx
 from ..call import private
 from ..call.validate import shown
 from ..proof.trace import is_followed, name_of
+from ..torch_ops import joining, projection
 from .regions import Findings, Patched, patched
 from .report import PatchReport, warn_unfused
 from .segment import PatchOptions, prepare_compiler
@@ -30,7 +31,8 @@ MAX_PROOFS = 16  # for one module. Past that its state changes too often, and on
 _MARK = "_ropekit_patch"
 _PICKLE_VERSION = 2
 _BY_HAND = "You can still call ropekit.Rope or ropekit.rotate in the model's own code"
-_COPYING = ("__reduce_ex__", private.REPLICATE)  # A plain copy's forward would stay bound to the original.
+# A plain copy's forward would stay bound to the original, and a move to another device parts joined weights.
+_OVERRIDDEN = ("__reduce_ex__", private.REPLICATE, private.CONVERT)
 _proofs: weakref.WeakSet[_Proof] = weakref.WeakSet()  # Modules keep them alive.
 _searching = threading.RLock()  # Replicas search at the same time.
 
@@ -55,15 +57,16 @@ class _Proof:
 def patch(model: Any, *, fuse_norm: bool = True, fuse_projection: bool = False) -> PatchReport:
     """Make one model rotate q and k with ropekit, using the model's own tables.
 
-    Other models, classes, the weights and the state dict do not change. Patching again replaces the earlier patch.
-    Warns if nothing was patched.
+    Other models, classes, the weights' values and the state dict do not change. Patching again replaces the earlier
+    patch. Warns if nothing was patched.
 
     Args:
         model: A model or any part of one, on any device; or a pipeline of diffusers or transformers.
         fuse_norm: Also fuse an RMSNorm or LayerNorm of q and k, where only views and casts lie between it and the
             rotation. The two then round once and not after each step, so the last bits change.
         fuse_projection: Also hand the q, k and v `nn.Linear`s to ropekit, which runs them in the rotation's launch
-            where that is faster. The last bits change. With neither option, the outputs keep every bit.
+            on an H100 or H200. On other cards it moves their weights side by side, for one matmul. The last bits
+            change. With neither option, the outputs keep every bit.
     """
     for name, flag in (("fuse_norm", fuse_norm), ("fuse_projection", fuse_projection)):
         if not isinstance(flag, bool):
@@ -82,6 +85,7 @@ def patch(model: Any, *, fuse_norm: bool = True, fuse_projection: bool = False) 
         elif proof.patched.copy is not None and _install(module, proof):
             absorbed |= {f"{name}.{name_of(origin)}".lstrip(".") for origin in findings.absorbed}
             _add(report, name, findings, options)
+            _join_weights(module)
         elif proof.patched.copy is not None:
             report.skipped[name] = "forward was replaced on this instance; patch before whatever replaces it"
         elif findings.why_not_patched:
@@ -156,13 +160,13 @@ def _install(module: nn.Module, proof: _Proof) -> bool:
     elif not _is_entry(inspect.unwrap(running, stop=inspect.ismethod)):  # A hook from after an earlier patch.
         return False
     own[_MARK] = (proof,)
-    own.update(zip(_COPYING, [MethodType(each, module) for each in (_reduce, _replicate)], strict=True))
+    own.update(zip(_OVERRIDDEN, [MethodType(each, module) for each in (_reduce, _replicate, _convert)], strict=True))
     prepare_compiler()
     return True
 
 
 def _uninstall(module: nn.Module, own: dict[str, Any]) -> None:
-    for name in (_MARK, *_COPYING):
+    for name in (_MARK, *_OVERRIDDEN):
         own.pop(name, None)
     if _is_entry(own.get("forward")):
         del own["forward"]
@@ -236,6 +240,25 @@ def _replicate(module: nn.Module) -> nn.Module:
     return replica
 
 
+def _convert(module: nn.Module, /, *args: Any, **kwargs: Any) -> nn.Module:
+    def kinds() -> list[Any]:
+        return [(each.device, each.dtype) for each in module.parameters()]
+
+    before, result = kinds(), getattr(type(module), private.CONVERT)(module, *args, **kwargs)
+    if kinds() != before:
+        _join_weights(module)
+    return result
+
+
+def _join_weights(module: nn.Module) -> None:
+    """Only where weights have just moved, or the user asks: a captured CUDA graph knows their addresses."""
+    proof, *_ = vars(module).get(_MARK, [None])
+    if proof is not None and proof.patched.findings.projected and proof.holds(module):
+        for parameters in proof.patched.to_join(module):
+            if isinstance(parameters[0], nn.Parameter) and projection.is_for_joining(parameters[0]):
+                joining.join(parameters)
+
+
 def _reduce(module: nn.Module, protocol: int) -> Any:
     stock: nn.Module = object.__new__(type(module))
     vars(stock).update(vars(module))
@@ -259,6 +282,7 @@ def _revive(version: int, cls: type, options: Any) -> nn.Module:
         if proof is None or proof.patched.copy is None or not _install(module, proof):
             reason = (proof and proof.patched.findings.why_not_patched) or "no rotation is found in it"
             warnings.warn(f"a patched {cls.__name__} was restored without ropekit: {reason}", stacklevel=2)
+        _join_weights(module)
 
     vars(module)["__setstate__"] = set_state  # It is patched once it has its submodules.
     return module

@@ -15,7 +15,7 @@ from ..proof.graph import Node, Path, equal
 from ..proof.outline import origins
 from ..proof.record import Meta, Record, holds, same
 from ..proof.rotations import is_needed
-from ..torch_ops.projection import Cut, project, token_limit
+from ..torch_ops.projection import Cut, joined_token_limit, project, project_joined, token_limit
 from . import launches
 from .launches import Launch, Settings
 
@@ -82,19 +82,24 @@ def replacements(launch: Launch, path: Path, record: Record, inputs: dict[str, A
         return {}
     if any(side.head_axis not in (None, head_axis) for side in launch.sides):
         return {}
-    linears = [*dict.fromkeys(each.linear for each in (q, k, v))]
-    weights, biases = [[each.argument(*place) for each in linears] for place in ((1, "weight"), (2, "bias"))]
-    if any(each is not None and each.op != "input" for each in weights + biases) or not same(record[x].strides[-1], 1):
+    linears = [node for node in path.nodes if node in (q.linear, k.linear, v.linear)]
+    if any(each is not None and each.op != "input" for each in _parameters(linears)):
         return {}
-    weights, biases = [[each and inputs[each.target] for each in nodes] for nodes in (weights, biases)]
+    given = [each and inputs[each.target] for each in _parameters(linears)]
+    weights, biases, tokens = given[: len(linears)], given[len(linears) :], math.prod(record[x].shape[:-1])
     most = token_limit(record[x].dtype, weights, biases, cuts[0].head_dim, packed=len(linears) == 1)
-    tokens = math.prod(record[x].shape[:-1])
-    if not most or not tokens <= most or same(tokens, 0):
+    if is_joined := not most:
+        most = joined_token_limit(record[x].dtype, weights, biases)
+        starts = dict(zip(linears, itertools.accumulate([0, *[each.shape[0] for each in weights]]), strict=False))
+        cuts = tuple([c._replace(first=c.first + starts[each.linear]) for c, each in zip(cuts, (q, k, v), strict=True)])
+    else:
+        linears = [q.linear, k.linear, v.linear]
+    if not most or not tokens <= most or same(tokens, 0) or not same(record[x].strides[-1], 1):
         return {}
 
-    settings = _Projection(launch.settings._replace(options=options._replace(head_axis=-2)), cuts, head_axis)
-    parameters = [each.linear.argument(*place) for place in ((1, "weight"), (2, "bias")) for each in (q, k, v)]
-    results = Node("launch", _project, (settings, x, *parameters, *launch.operands()))
+    rotation = launch.settings._replace(options=options._replace(head_axis=-2))
+    settings = _Projection(rotation, cuts, head_axis, is_joined, len(linears))
+    results = Node("launch", _project, (settings, x, *_parameters(linears), *launch.operands()))
     found = {}
     for place, columns in enumerate((q, k, v)):
         node = Node("getitem", operator.getitem, (results, place))
@@ -107,6 +112,18 @@ def replacements(launch: Launch, path: Path, record: Record, inputs: dict[str, A
         else:
             found[launch.sides[place].result] = launches.as_result(node, launch.sides[place], record)
     return found
+
+
+def _parameters(linears: list[Node]) -> list[Any]:
+    """Their weights, and then their biases."""
+    return [each.argument(*place) for place in ((1, "weight"), (2, "bias")) for each in linears]
+
+
+def parameter_lists(linears: list[Node]) -> list[str]:
+    """Code that lists their weights, and code that lists their biases, if the model holds those."""
+    sources = [each.target if each and each.op == "input" else "None" for each in _parameters(linears)]
+    lists = sources[: len(linears)], sources[len(linears) :]
+    return [f"[{', '.join(each)}]" for each in lists if len(each) > 1 and not any(map(str.isidentifier, each))]
 
 
 def _third(path: Path, record: Record, q: Columns, k: Columns, results: set[Node]) -> tuple[Node, Columns]:
@@ -130,10 +147,13 @@ class _Projection(NamedTuple):
     rotation: Settings
     cuts: tuple[Cut, ...]
     table_heads: int  # the axis of the tables that follows the heads
+    is_joined: bool
+    layers: int
 
 
 def _project(settings: _Projection, x: Tensor, *tensors: Any) -> list[Tensor]:
-    return project(x, tensors[:3], tensors[3:6], settings.cuts, _describe, (settings,), tensors[6:])
+    function, n = project_joined if settings.is_joined else project, settings.layers
+    return function(x, tensors[:n], tensors[n : 2 * n], settings.cuts, _describe, (settings,), tensors[2 * n :])
 
 
 def _describe(settings: _Projection, *tensors: Any) -> Call:

@@ -22,6 +22,7 @@ from ..proof.trace import Bound, Tracer, is_followed
 from . import liveness, rewrite
 from .forecast import Forecast, forecast
 from .libraries import ModelTracer
+from .projections import parameter_lists
 from .segment import PatchOptions
 
 MAX_DEPTH = 4  # of helpers within helpers
@@ -60,6 +61,7 @@ class Patched:
     copy: Callable[..., Any] | None  # None if no rotation was proved
     holds: Callable[..., Any]  # of the roots: whether the copy still does all that was found
     is_alike: Callable[..., Any]  # of the roots: whether a new search would find the same
+    to_join: Callable[..., list[list[Any]]]  # of the roots: the weights, or the biases, that one matmul can read
     findings: Findings
 
 
@@ -73,8 +75,9 @@ def patched(function: Any, roots: dict[str, Any], options: PatchOptions, depth: 
         search.guards.names.function([f"a_{name}" for name in roots], [*checking(checks), "return True"])
         for checks in (search.rests_on, search.guards.all_checks)
     ]
+    to_join = search.guards.names.function([f"a_{name}" for name in roots], [f"return [{', '.join(search.to_join)}]"])
     # Where something stood in the way, a change to that may be worth a new search.
-    return Patched(copy, holds if is_all else is_alike, is_alike, found)
+    return Patched(copy, holds if is_all else is_alike, is_alike, to_join, found)
 
 
 class _Search:
@@ -83,6 +86,7 @@ class _Search:
         self.roots, self.options, self.depth = roots, options, depth
         self.guards, self.findings = Guards(), Findings()
         self.rests_on: dict[str, object] = {}  # the checks of what was taken
+        self.to_join: dict[str, None] = {}  # the expressions for `Patched.to_join`
         self.is_caught = False  # whether the function may go on after an error in the block at hand
         self.stops: dict[str, str] = {}  # by variable, what came after the norm that gave it; empty if nothing yet
 
@@ -195,6 +199,7 @@ class _Search:
             if own.steps and (own.fused, own.projected) == (whole.fused, whole.projected):
                 self.editor.guard(block, statements, self._outputs(statements, rest), paths, self.guards, self.options)
                 self.rests_on |= self.guards.checks
+                self.to_join |= dict.fromkeys(each for layers in own.layers for each in parameter_lists(layers))
                 self._report(whole)
                 break
         return whole
@@ -274,6 +279,7 @@ class _Search:
             sources = ", ".join(each.source for each in known.values())
             self.guards.checks[f"{self.guards.names.of(helper.holds)}({sources})"] = frozenset()
             self.guards.all_checks[f"{self.guards.names.of(helper.is_alike)}({sources})"] = None
+            self.to_join[f"*{self.guards.names.of(helper.to_join)}({sources})"] = None
         for name, value in vars(helper.findings).items():
             if name != "absorbed":
                 setattr(self.findings, name, getattr(self.findings, name) or value)

@@ -13,6 +13,7 @@ from ..call import private
 from ..call.description import Call, Describe
 from ..call.operands import PARTS
 from ..plans import choice
+from . import joining
 from .router import run
 
 MAX_HEAD_DIM = 256
@@ -29,6 +30,11 @@ class Cut(NamedTuple):
     def of(self, rows: Tensor) -> Tensor:
         """[heads, head_dim, ...], of a weight or a bias."""
         return rows[self.first :].unfold(0, self.head_dim, self.head_stride)[: self.heads].movedim(-1, 1)
+
+    def of_result(self, result: Tensor) -> Tensor:
+        """[tokens..., heads, head_dim], of a matmul's new result."""
+        shape, strides = (*result.shape[:-1], self.heads, self.head_dim), (*result.stride()[:-1], self.head_stride, 1)
+        return result.as_strided(shape, strides, self.first)
 
 
 def project(
@@ -58,38 +64,60 @@ def _in_place(describe: Describe, settings: tuple[Any, ...], cuts: tuple[Cut, ..
     return projecting(call, x, parts[:3], parts[3:], packed=tensors[0] is tensors[1] is tensors[2])
 
 
-def kernel_wins(
+def project_joined(
     x: Tensor,
-    weights: tuple[Tensor, ...],
-    biases: tuple[Any, ...],
-    head_dim: int,
-    others: tuple[Any, ...],
-    packed: bool = False,
-) -> bool:
-    """Whether one launch beats the rotation kernel after three matmuls, or after one if the weights are `packed`."""
-    most = token_limit(x.dtype, weights, biases, head_dim, packed)
-    if not 0 < x.numel() <= most * x.shape[-1] or x.stride(-1) != 1:
-        return False
-    if private.transform_is_active():
-        return False
-    learning = (x, *weights, *biases, *others) if torch.is_grad_enabled() else ()
-    return not any([isinstance(tensor, Tensor) and tensor.requires_grad for tensor in learning])
+    weights: Sequence[Tensor],
+    biases: Sequence[Tensor | None],
+    cuts: tuple[Cut, ...],
+    describe: Describe,
+    settings: tuple[Any, ...],
+    tensors: Sequence[Tensor | None],
+) -> list[Tensor]:
+    """The same from one matmul of PyTorch's and a launch. Each layer stands once, and the cuts count all their rows."""
+    tokens = x.shape[:-1]
+    q, k, v = results = [x.new_empty(*tokens, cut.heads, cut.head_dim) for cut in cuts]
+    run(_after_matmul, (describe, settings, cuts), (joining.linear(x, weights, biases), v, q, k, *tensors))
+    return results
+
+
+def _after_matmul(describe: Describe, settings: tuple[Any, ...], cuts: tuple[Cut, ...], *tensors: Any) -> Call:
+    call, (q, k, v) = describe(*settings, *tensors[2:]), [cut.of_result(tensors[0]) for cut in cuts]
+    return call._replace(q=q, k=k, v=v, q_out=call.q, k_out=call.k, v_out=tensors[1])
 
 
 def token_limit(
     dtype: torch.dtype, weights: Sequence[Tensor], biases: Sequence[Tensor | None], head_dim: int, packed: bool
 ) -> int:
-    """Up to how many tokens of that dtype the one launch wins. 0 if it never does."""
+    """Up to how many tokens of that dtype `project` wins. 0 if it never does."""
     first = weights[0]
-    if dtype not in (torch.bfloat16, torch.float16) or head_dim > MAX_HEAD_DIM or _is_exporting():
+    if (
+        dtype not in (torch.bfloat16, torch.float16)
+        or head_dim > MAX_HEAD_DIM
+        or not _are_plain(dtype, weights, biases)
+    ):
         return 0
-    if torch.is_autocast_enabled(first.device.type) and torch.get_autocast_dtype(first.device.type) != dtype:
-        return 0
-    for weight, bias in zip(weights, biases):  # noqa: B905
-        if weight.dtype != dtype or not weight.is_contiguous() or (bias is not None and bias.dtype != dtype):
-            return 0
     cores = _cores(first.get_device()) if first.is_cuda else MIN_CORES * _triton_is_picked()
     return most_tokens(cores, sum([weight.shape[0] for weight in weights]) // head_dim, head_dim, packed)
+
+
+def joined_token_limit(dtype: torch.dtype, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> int:
+    """The same for `project_joined`. Past it, each matmul fills a card by itself, and v's copy would be a loss."""
+    is_alike = len({bias is None for bias in biases}) == 1
+    if len(weights) < 2 or not is_alike or not is_for_joining(weights[0]) or not _are_plain(dtype, weights, biases):
+        return 0
+    return min(2048, 2**35 // sum([weight.numel() for weight in weights]))
+
+
+def is_for_joining(weight: Tensor) -> bool:
+    """Whether it is on a card that the projection kernel was not tuned for."""
+    return weight.is_cuda and not _cores(weight.get_device())
+
+
+def _are_plain(dtype: torch.dtype, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> bool:
+    device = weights[0].device.type
+    if _is_exporting() or (torch.is_autocast_enabled(device) and torch.get_autocast_dtype(device) != dtype):
+        return False
+    return all([each is None or (each.dtype == dtype and each.is_contiguous()) for each in (*weights, *biases)])
 
 
 @private.assume_constant_result
