@@ -108,8 +108,8 @@ def test_a_large_mean_does_no_harm(device, kind):
 
 
 @pytest.mark.parametrize("kind", ["Phi", "all at once"])
-def test_it_compiles_and_trains(kind):
-    rope, positions, tensors = inputs(kind, "cuda" if torch.cuda.is_available() else "cpu", 3, torch.float32)
+def test_it_compiles_and_trains(kind, device):
+    rope, positions, tensors = inputs(kind, device, 3, torch.float32)
     torch.compiler.reset()
     found = []
     for function in (fused, torch.compile(fused, fullgraph=True, dynamic=True, backend="aot_eager")):

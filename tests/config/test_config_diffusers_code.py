@@ -83,5 +83,5 @@ def test_a_saved_pipeline_and_a_loaded_models_config(tmp_path):
     loaded = diffusers.WanTransformer3DModel.from_pretrained(tmp_path / "transformer")
     for source in (tmp_path, tmp_path / "model_index.json", loaded.config):
         assert Rope.from_config(source).axes == (0, 0, 1, 1, 2, 2)
-    with pytest.raises(ValueError, match="no _class_name"):
+    with pytest.raises(ValueError, match="no model_type or _class_name"):
         Rope.from_config(diffusers.WanTransformer3DModel(**keys).config)
