@@ -408,3 +408,14 @@ def test_norms_that_cannot_share_a_launch_get_one_each(change):
 def test_scripted_modules_and_ropekits_own_are_passed_over():
     model = nn.ModuleList([torch.jit.script(nn.Linear(2, 2)), ropekit.Rope(4), Attention()])
     assert ropekit.patch(model) == ropekit.PatchReport(patched=["2"], fused=["2"])
+
+
+class Counting(nn.Module):
+    def forward(self, x, sizes):
+        cached = sizes["frames"] * sizes["tokens"] + sizes["small frames"] * sizes["small tokens"]
+        return x[: cached + (x.shape[0] * x.shape[1] - x.shape[2] * x.shape[3])]
+
+
+def test_sums_of_products_of_sizes_are_no_rotation():
+    with pytest.warns(UserWarning, match="found no rotation"):
+        assert ropekit.patch(Counting()) == ropekit.PatchReport()

@@ -68,7 +68,13 @@ def _distinct(found: list[Outline], path: Path) -> list[Outline]:
     for outline in found:
         by_total.setdefault(outline.total, []).append(outline)
     best = [max(each, key=lambda o: o.origins[-1].op in allowed.ARITHMETIC) for each in by_total.values()]
-    return [each for each in best if is_needed(each.total, path, set())]
+    return [each for each in best if is_needed(each.total, path, set()) and _is_of_tensors(each, path)]
+
+
+def _is_of_tensors(outline: Outline, path: Path) -> bool:
+    """Sizes are multiplied and added too. A rotation swaps or joins its halves, which only tensors do."""
+    moves = [node for product in outline.products for factor in product.data for node in origins(factor)]
+    return any(node.is_tensor for node in (*moves, *followers(path, outline.total)))
 
 
 def _own_steps(outline: Outline, path: Path) -> list[Node]:

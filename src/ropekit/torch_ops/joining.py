@@ -37,7 +37,7 @@ def join(parameters: Sequence[Tensor | None]) -> None:
         for each in movable:
             own = memory[start : (start := start + each.nbytes)]
             vars(own)[_ROWS_FROM_HERE], rows = rows, rows[len(each) :]
-            each.data = rows.new_empty(0).set_(own, 0, each.shape)
+            each.data = rows.new_empty(0).set_(own).view(each.shape)
 
 
 def _can_move(parameter: Tensor) -> bool:
