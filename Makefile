@@ -17,7 +17,7 @@ test: .venv/installed .vllm/installed
 test-gpu:
 	@$(PYTHON) -c 'import sys, torch; torch.cuda.is_available() or sys.exit("test-gpu: PyTorch finds no GPU")'
 	PYTHONPATH="$(CURDIR)/src$${PYTHONPATH:+:$$PYTHONPATH}" HF_HUB_OFFLINE=1 OMP_NUM_THREADS=1 TORCHINDUCTOR_COMPILE_THREADS=1 \
-		$(PYTHON) -m pytest -q -n $(GPU_WORKERS) --dist loadgroup --durations 10
+		TRITON_DISABLE_LINE_INFO=1 $(PYTHON) -m pytest -q -n $(GPU_WORKERS) --dist loadgroup --durations 10
 
 # Each takes several GB, since PyPI's builds of torch bring CUDA. vLLM's tests need the torch of .venv.
 test-torch: test-torch-oldest test-torch-newest

@@ -1,3 +1,4 @@
+import gc
 import importlib.util
 import os
 import sys
@@ -37,7 +38,15 @@ def pytest_configure(config):
     launch.compile_program = for_the_driver_to_assemble
 
 
+def pytest_collection_finish():
+    """Python would spend a tenth of the run looking for garbage among the libraries' own objects."""
+    gc.freeze()
+    gc.set_threshold(50_000)
+
+
 def pytest_collection_modifyitems(items):
+    if GPU:  # Of many workers, most would otherwise wait at the end for a few long tests.
+        items.sort(key=lambda item: not {"torch_ops", "backends", "test_wheel.py"} & {*item.path.parts[-2:]})
     for item in items:
         if item.get_closest_marker("gpu") and not GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))

@@ -1,11 +1,13 @@
 """patch on every text architecture with RoPE, on the GPU if there is one."""
 
 import warnings
+from unittest import mock
 
 import pytest
 import torch
 
 import ropekit
+from ropekit.torch_ops import projection
 
 transformers = pytest.importorskip("transformers")
 
@@ -80,8 +82,12 @@ def test_results_are_right_and_the_report_is_true(name, deterministic):
     assert report.fused or report.projected or torch.equal(result, stock)
     with always_projecting():
         result, calls = run(model.float())
+    with mock.patch.multiple(projection, is_for_joining=lambda _: True, _cores=lambda _: 0), warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*side by side")
+        ropekit.patch(model, fuse_projection=True)
+        joined, _ = run(model)
     ropekit.unpatch(model)
-    torch.testing.assert_close(result, run(model)[0], rtol=2e-4, atol=2e-4)
+    torch.testing.assert_close([result, joined], [run(model)[0]] * 2, rtol=2e-4, atol=2e-4)
     found = [any(word in call for call in calls) for word in ("", "norm", "projected")]
     found[2] |= name in LEFT_TO_MATMULS
     assert found == [bool(report.patched), bool(report.fused), bool(report.projected)], report
