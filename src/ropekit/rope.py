@@ -318,9 +318,9 @@ def _describe(
     inverse: bool,
     inplace: bool,
     rounding: str,
-    q: Any,
-    k: Any,
-    positions: Any,
+    q: Tensor | None,
+    k: Tensor | None,
+    positions: Tensor | None,
 ) -> Call:
     head_dim, rotary_dim, rotary_start, pairing, axes, frequencies = geometry
     check_head_dim("q", q, head_dim)

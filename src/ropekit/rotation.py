@@ -97,9 +97,9 @@ def describe_rotation(
     rounding: str,
     q: Any,
     k: Any,
-    cos: Any,
-    sin: Any,
-    positions: Any,
+    cos: Tensor | None,
+    sin: Tensor | None,
+    positions: Tensor | None,
     frequencies: str | None = None,
 ) -> Call:
     check_pairing(pairing)
@@ -131,7 +131,7 @@ def check_head_dim(name: str, x: Any, head_dim: int) -> None:
         raise ValueError(f"{name} has shape {list(x.shape)}, expected [tokens..., heads, head_dim={head_dim}]")
 
 
-def _has_heads(x: Any) -> bool:
+def _has_heads(x: Tensor | None) -> bool:
     """What has not is left for `validate` to name."""
     return isinstance(x, Tensor) and not x.is_nested and x.dim() > 0
 
@@ -182,7 +182,7 @@ def run_with_steps(
     return out
 
 
-def _is_pair(value: Any) -> bool:
+def _is_pair(value: object) -> bool:
     return isinstance(value, (tuple, list)) and len(value) == 2
 
 
@@ -202,17 +202,17 @@ def _checked_out(out: Any, q: Any, k: Any, inplace: bool, keep_k: bool) -> Pair:
 
 def _with_norm(
     describe: Describe,
-    settings: tuple[Any, ...],
+    settings: tuple[object, ...],
     eps: float | None,
     weight_offset: float,
     subtract_mean: bool,
     across_heads: bool,
     after_rotation: bool,
-    q_weight: Any,
-    k_weight: Any,
-    q_bias: Any,
-    k_bias: Any,
-    *tensors: Any,
+    q_weight: Tensor | None,
+    k_weight: Tensor | None,
+    q_bias: Tensor | None,
+    k_bias: Tensor | None,
+    *tensors: Tensor | None,
 ) -> Call:
     flags: dict[str, Any] = {
         "subtract_mean": subtract_mean,
@@ -247,15 +247,15 @@ def _norm_numbers(call: Call, eps: float | None, weight_offset: float) -> tuple[
 
 def _with_store(
     describe: Describe,
-    settings: tuple[Any, ...],
+    settings: tuple[object, ...],
     keep_k: bool,
-    v: Any,
-    k_cache: Any,
-    v_cache: Any,
-    slots: Any,
-    k_scale: Any,
-    v_scale: Any,
-    *tensors: Any,
+    v: Tensor | None,
+    k_cache: Tensor | None,
+    v_cache: Tensor | None,
+    slots: Tensor | None,
+    k_scale: Tensor | None,
+    v_scale: Tensor | None,
+    *tensors: Tensor | None,
 ) -> Call:
     if k_cache is None or slots is None:
         raise TypeError("store needs tensors for k_cache and slots, got None")
@@ -267,6 +267,6 @@ def _with_store(
 
 
 def _with_out(
-    describe: Describe, settings: tuple[Any, ...], q_out: Any, k_out: Any, q_scale: Any, k_scale: Any, *tensors: Any
+    describe: Describe, settings: tuple[object, ...], q_out: Any, k_out: Any, q_scale: Any, k_scale: Any, *tensors: Any
 ) -> Call:
     return describe(*settings, *tensors)._replace(q_out=q_out, k_out=k_out, q_out_scale=q_scale, k_out_scale=k_scale)

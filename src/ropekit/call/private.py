@@ -259,7 +259,7 @@ def is_decomposing_export() -> bool:
 def register_decomposition(name: str, function: Callable[..., Any], library: torch.library.Library) -> None:
     """Under functionalization, `function(keep, *arguments)` stands for an operator. `keep` records it after all."""
 
-    def rule(mode: Any, op: Any, types: Any, arguments: Any, _: Any) -> Any:
+    def rule(mode: Any, op: Any, types: Any, arguments: Any, _: object) -> Any:
         def keep(*others: Any) -> Any:
             with torch.utils._python_dispatch._pop_mode_temporarily(mode._mode_key):
                 return mode.__torch_dispatch__(op, types, others, {})

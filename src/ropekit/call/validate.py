@@ -60,7 +60,7 @@ def validate(call: Call) -> None:
         _check_store(call)
 
 
-def shown(value: Any) -> str:
+def shown(value: object) -> str:
     """For a message, which must stay short whatever it was given."""
     if torch.compiler.is_dynamo_compiling():
         return repr(value)
@@ -80,7 +80,7 @@ def check_dtype(name: str, tensor: Tensor, allowed: Sequence[torch.dtype]) -> No
         raise TypeError(f"{name} has dtype {tensor.dtype}, expected {' or '.join(map(str, allowed))}")
 
 
-def check_integer(name: str, value: Any) -> None:
+def check_integer(name: str, value: object) -> None:
     if not isinstance(value, (int, torch.SymInt)) or isinstance(value, bool):
         raise TypeError(f"{name} must be an int, got {shown(value)}")
 
@@ -92,7 +92,7 @@ def check_norm_numbers(eps: float, weight_offset: float) -> None:
         raise ValueError(f"weight_offset is {shown(weight_offset)}, expected a finite number in float32")
 
 
-def check_pairing(pairing: Any) -> None:
+def check_pairing(pairing: object) -> None:
     if not isinstance(pairing, str) or pairing not in PAIRINGS:
         raise ValueError(f"pairing is {shown(pairing)}, expected 'half' or 'interleaved'")
 

@@ -25,7 +25,7 @@ def is_ligers_rotation(value: object) -> bool:
 
 
 class ModelTracer(Tracer):
-    def read_variable(self, function: FunctionType, name: str, value: Any, origin: str) -> Any:
+    def read_variable(self, function: FunctionType, name: str, value: object, origin: str) -> Any:
         earlier = _before_liger.setdefault(function, {})
         value = earlier.get(name, value) if is_ligers_rotation(value) else value
         if name in function.__code__.co_freevars or not (
@@ -36,15 +36,15 @@ class ModelTracer(Tracer):
         self.guards.require(f"({origin} is {names.of(value)} or {names.of(is_ligers_rotation)}({origin}))")
         return Known(value, names.of(value))
 
-    def call(self, callee: Any, args: list[Any], kwargs: dict[str, Any], scope: Scope) -> Any:
+    def call(self, callee: object, args: list[object], kwargs: dict[str, Any], scope: Scope) -> Any:
         return super().call(self.unwrapped(callee), args, kwargs, scope)
 
-    def unwrapped(self, callee: Any) -> Any:
+    def unwrapped(self, callee: object) -> Any:
         if not isinstance(callee, Known) or (function := wrapped_for_hub_kernel(callee.value)) is None:
             return callee
         return self.read(function, f"{self.guards.names.of(wrapped_for_hub_kernel)}({callee.source})")
 
-    def call_module(self, module: Known, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def call_module(self, module: Known, args: list[object], kwargs: dict[str, Any]) -> Any:
         """Under a `device_map`, accelerate's hook on a resident module only sends its arguments to its device."""
         if not _only_sends(module.value) or kwargs or not all(isinstance(each, Node) for each in args):
             return super().call_module(module, args, kwargs)

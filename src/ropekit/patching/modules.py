@@ -50,11 +50,11 @@ class _Proof:
     def holds(self, module: nn.Module) -> bool:
         return type(module).forward is self.forward and bool(self.patched.holds(module))
 
-    def __deepcopy__(self, memo: Any) -> _Proof:
+    def __deepcopy__(self, memo: object) -> _Proof:
         return self
 
 
-def patch(model: Any, *, fuse_norm: bool = True, fuse_projection: bool = False) -> PatchReport:
+def patch(model: object, *, fuse_norm: bool = True, fuse_projection: bool = False) -> PatchReport:
     """Make one model rotate q and k with ropekit, using the model's own tables.
 
     Other models, classes, the weights' values and the state dict do not change. Patching again replaces the earlier
@@ -96,16 +96,16 @@ def patch(model: Any, *, fuse_norm: bool = True, fuse_projection: bool = False) 
     return report
 
 
-def unpatch(model: Any) -> None:
+def unpatch(model: object) -> None:
     """Undo `patch`. A model or pipeline that is not patched stays as it is."""
     for module in _modules_of(model).values():
         _uninstall(module, vars(module))
 
 
-def _modules_of(model: Any) -> dict[str, nn.Module]:
+def _modules_of(model: object) -> dict[str, nn.Module]:
     parts = {"": model} if isinstance(model, nn.Module) else getattr(model, "components", None)
-    if parts is None and isinstance(getattr(model, "model", None), nn.Module):
-        parts = {"model": model.model}
+    if parts is None and isinstance(inner := getattr(model, "model", None), nn.Module):
+        parts = {"model": inner}
     if not isinstance(parts, Mapping):
         raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}, which is no pipeline either")
     seen: set[nn.Module] = set()
@@ -174,7 +174,7 @@ def _uninstall(module: nn.Module, own: dict[str, Any]) -> None:
         own["_old_forward"] = MethodType(type(module).forward, module)
 
 
-def _is_entry(method: Any) -> bool:
+def _is_entry(method: object) -> bool:
     return isinstance(method, MethodType) and _MARK in vars(method.__func__)
 
 

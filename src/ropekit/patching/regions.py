@@ -65,7 +65,7 @@ class Patched:
     findings: Findings
 
 
-def patched(function: Any, roots: dict[str, Any], options: PatchOptions, depth: int = 0) -> Patched:
+def patched(function: FunctionType, roots: dict[str, Any], options: PatchOptions, depth: int = 0) -> Patched:
     """`roots` are the arguments that are the same on every call."""
     search = _Search(function, roots, options, depth)
     copy = search.run()
@@ -81,7 +81,7 @@ def patched(function: Any, roots: dict[str, Any], options: PatchOptions, depth: 
 
 
 class _Search:
-    def __init__(self, function: Any, roots: dict[str, Any], options: PatchOptions, depth: int) -> None:
+    def __init__(self, function: FunctionType, roots: dict[str, Any], options: PatchOptions, depth: int) -> None:
         self.outer, self.function = function, inspect.unwrap(function)
         self.roots, self.options, self.depth = roots, options, depth
         self.guards, self.findings = Guards(), Findings()
@@ -232,7 +232,7 @@ class _Search:
         reason = f"a norm runs apart, since {rewrite.quoted(statements[0])} {stop}" if stop else ""
         self.stops = {name: earlier or reason for name, earlier in self.stops.items()}
 
-    def _enter(self, statement: Any, reason: str, later: list[ast.AST]) -> None:
+    def _enter(self, statement: ast.stmt, reason: str, later: list[ast.AST]) -> None:
         """A statement that cannot be traced as a whole may hold blocks, and call helpers, that can."""
         if isinstance(statement, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             return
@@ -319,7 +319,7 @@ def _helper(tracer: Any, callee: Any) -> tuple[FunctionType, list[Known]] | None
     return (function, owners) if is_python and is_followed(inner) else None  # type: ignore[return-value]
 
 
-def _object(_: Tracer, value: Any) -> Known | None:
+def _object(_: Tracer, value: object) -> Known | None:
     return value if isinstance(value, Known) else None
 
 

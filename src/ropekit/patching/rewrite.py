@@ -42,7 +42,7 @@ class Editor:
         self.inputs: set[str] = set()
         self.replaced: dict[ast.stmt, ast.stmt] = {}
 
-    def _name(self, value: Any) -> str:
+    def _name(self, value: object) -> str:
         self.constants[name := f"_ropekit_{len(self.constants)}"] = value
         return name
 
@@ -149,7 +149,7 @@ def quoted(statement: ast.stmt) -> str:
     return source.quoted(statement).replace(f"{_VALUE} = ", "").replace(_VALUE, "...")
 
 
-def _rebuilt(function: Any, tree: ast.FunctionDef, constants: dict[str, Any]) -> FunctionType:
+def _rebuilt(function: FunctionType, tree: ast.FunctionDef, constants: dict[str, Any]) -> FunctionType:
     """`function` under its decorators, with this body."""
     inner, closure = getattr(function, "__wrapped__", None), function.__closure__ or ()
     code: CodeType = function.__code__

@@ -76,7 +76,7 @@ class Segment:
                 return outputs
         return None
 
-    def _run_first(self, inputs: tuple[Any, ...], key: Any) -> Any:
+    def _run_first(self, inputs: tuple[Any, ...], key: object) -> Any:
         if not _is_plain(inputs):
             warn_unfused("a patched model gets a tensor subclass or another object that only its own code handles")
             return self._as_written(inputs)
@@ -100,10 +100,10 @@ class Segment:
         self._remember(key, fused)
         return outputs
 
-    def _as_written(self, inputs: tuple[Any, ...]) -> Any:
+    def _as_written(self, inputs: tuple[object, ...]) -> Any:
         return self.replay(*inputs) if self.follows_calls else None
 
-    def _remember(self, key: Any, fused: Callable[..., Any]) -> Callable[..., Any]:
+    def _remember(self, key: object, fused: Callable[..., Any]) -> Callable[..., Any]:
         if key is not None:
             if len(self.by_shapes) >= MAX_SHAPES:
                 self.by_shapes.pop(next(iter(self.by_shapes)), None)
@@ -114,7 +114,7 @@ class Segment:
     def _noting(self) -> list[Callable[..., Any]]:
         return [as_function(path, self.inputs, note=True) for path in self.paths]
 
-    def _recorded(self, inputs: tuple[Any, ...]) -> tuple[Path, Record]:
+    def _recorded(self, inputs: tuple[object, ...]) -> tuple[Path, Record]:
         for path, noting in zip(self.paths, self._noting, strict=True):
             if (record := recorded(path, noting, inputs)) is not None:
                 return path, record
@@ -133,7 +133,7 @@ class Segment:
         proved[:] = [(lengths, function), *proved[: MAX_PROOFS - 1]]
         return functools.partial(function, lengths.sizes)
 
-    def _fused(self, path: Path, record: Record, inputs: Sequence[Any], lengths: Lengths | None = None) -> Any:
+    def _fused(self, path: Path, record: Record, inputs: Sequence[object], lengths: Lengths | None = None) -> Any:
         is_promised = id(path) in self.fused
         try:
             found, reasons = matches(path := record.settle(path), record, self.options.fuse_norm)
@@ -154,7 +154,7 @@ class Segment:
             return as_function(with_replacements(path, new), self.inputs)
         return as_function(lengths.closed(with_replacements(path, new)), [SIZES, *self.inputs])
 
-    def _run_compiled(self, inputs: tuple[Any, ...]) -> Any:
+    def _run_compiled(self, inputs: tuple[object, ...]) -> Any:
         """Dynamo follows the model's own steps if it must take their branches, or needs outputs that are no tensors."""
         if not _is_plain(inputs):
             return self._as_written(inputs)
@@ -229,7 +229,7 @@ def _autocast(device: str) -> torch.dtype | None:
     return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else None
 
 
-def _learns(inputs: Sequence[Any]) -> bool:
+def _learns(inputs: Sequence[object]) -> bool:
     """The projection kernel has no backward."""
     found = leaves(inputs) if torch.is_grad_enabled() else ()
     return private.transform_is_active() or any(isinstance(each, Tensor) and each.requires_grad for each in found)

@@ -113,14 +113,14 @@ def warn_unplanned(device: torch.device) -> None:
         choice.fall_back(f"there is no kernel for {device.type} tensors")
 
 
-def _could_change(setting: Any) -> bool:
+def _could_change(setting: object) -> bool:
     """Whether it is or holds something that no key can stand for, such as a tensor that is used as a flag."""
     if isinstance(setting, tuple):
         return any(map(_could_change, setting))
     return isinstance(setting, torch.Tensor) or not isinstance(setting, Hashable)
 
 
-def _keep(key: tuple[Any, ...], plan: Plan) -> None:
+def _keep(key: tuple[object, ...], plan: Plan) -> None:
     """When the cache is full, a random plan goes. Dropping the oldest would drop each just before its use."""
     with _lock:
         if len(_plans.get(key, ())) >= MAX_PLANS_A_KEY:
@@ -130,14 +130,14 @@ def _keep(key: tuple[Any, ...], plan: Plan) -> None:
         _plans[key] = (plan, *_plans.get(key, ()))
 
 
-def _move_to_front(key: tuple[Any, ...], plan: Plan) -> None:
+def _move_to_front(key: tuple[object, ...], plan: Plan) -> None:
     with _lock:
         if plan in (plans := _plans.get(key, ())):
             place = plans.index(plan)
             _plans[key] = (plan, *plans[:place], *plans[place + 1 :])
 
 
-def _drop_one(key: tuple[Any, ...]) -> None:
+def _drop_one(key: tuple[object, ...]) -> None:
     global _bound
     plans = list(_plans.pop(key))
     dropped = plans.pop(_random.randrange(len(plans)))

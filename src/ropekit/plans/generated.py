@@ -127,7 +127,7 @@ def _variable_sizes(shapes: dict[str, Shape]) -> tuple[dict[str, str], list[str]
     return reads, agreements
 
 
-def _same_types(path: str, value: Any, scope: dict[str, Any]) -> list[str]:
+def _same_types(path: str, value: object, scope: dict[str, Any]) -> list[str]:
     """Equal settings find a plan, but 8.0 equals 8, and 1 equals True."""
     if value is None or isinstance(value, str) or callable(value):
         return []

@@ -31,7 +31,7 @@ class Node:
         self.operands = nodes_in((*self.args, *self.kwargs.values()))
         self.data = self.operands if first is None else nodes_in(self.args[:first])  # those whose values it reads
 
-    def argument(self, place: int, name: str, default: Any = None) -> Any:
+    def argument(self, place: int, name: str, default: object = None) -> Any:
         return self.args[place] if place < len(self.args) else self.kwargs.get(name, default)
 
 
@@ -69,13 +69,13 @@ def mapped(value: Any, function: Callable[[Any], Any]) -> Any:
     return Star(function(value.node))
 
 
-def leaves(value: Any) -> list[Any]:
+def leaves(value: object) -> list[Any]:
     found: list[Any] = []
     mapped(value, found.append)
     return found
 
 
-def nodes_in(value: Any) -> list[Node]:
+def nodes_in(value: object) -> list[Node]:
     return [each for each in leaves(value) if isinstance(each, Node)]
 
 
@@ -98,7 +98,7 @@ def with_replacements(path: Path, new: dict[Node, Node], constant: Callable[[Any
     """Only what the outputs then need. `constant` gives what stands for each value that is no node."""
     made: dict[Node, Node] = {}
 
-    def renewed(value: Any) -> Any:
+    def renewed(value: object) -> Any:
         return made[new.get(value, value)] if isinstance(value, Node) else constant(value)
 
     roots = [new.get(each, each) for each in nodes_in(path.outputs)]
@@ -124,7 +124,7 @@ def equal(a: Any, b: Any) -> bool:
 class Names(dict[str, Any]):
     """The constants of generated code. Nothing enters its text but these names, identifiers and literals."""
 
-    def of(self, value: Any) -> str:
+    def of(self, value: object) -> str:
         if _is_literal(value):  # torch.compile would take a number in a variable for one that changes.
             return repr(value)
         name = next((name for name, each in self.items() if each is value), f"c{len(self)}")
@@ -165,7 +165,7 @@ class Names(dict[str, Any]):
         return found
 
 
-def _is_literal(value: Any) -> bool:
+def _is_literal(value: object) -> bool:
     if type(value) is tuple:
         return all(map(_is_literal, value))
     return value is None or type(value) in (bool, int, str) or (type(value) is float and math.isfinite(value))

@@ -47,7 +47,7 @@ class Guards:
         """The reads since then led to a refusal. No proof rests on them, but a change may be worth a new one."""
         self.checks = earlier
 
-    def read(self, value: Any, source: str) -> Any:
+    def read(self, value: object, source: str) -> Any:
         """A constant as it is, and anything else as a `Known`. Of a tensor only the type is settled."""
         if value is None or isinstance(value, (bool, *_BY_IDENTITY)):
             self.require(f"{source} is {self.names.of(value)}")

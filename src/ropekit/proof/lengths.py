@@ -19,7 +19,7 @@ class Size:
     def __init__(self, lengths: Lengths, product: _Product) -> None:
         self.lengths, self.product = lengths, product
 
-    def _ask(self, question: Callable[[int, int], bool], other: Any) -> Any:
+    def _ask(self, question: Callable[[int, int], bool], other: object) -> Any:
         if not isinstance(other, Size | int):
             return NotImplemented
         key = question, self.product, other.product if isinstance(other, Size) else (other, ())
@@ -61,8 +61,8 @@ def flattened(record: Record) -> list[Any]:
     return found
 
 
-def _mapped(value: Any, function: Callable[[Any], Any]) -> Any:
-    def leaf(each: Any) -> Any:
+def _mapped(value: object, function: Callable[[Any], Any]) -> Any:
+    def leaf(each: object) -> Any:
         return Meta(*mapped(tuple(each), function)) if type(each) is Meta else function(each)
 
     return mapped(value, leaf)
@@ -93,7 +93,7 @@ class Lengths:
         """With each `Size` read from an input."""
         sizes = Node("input", SIZES)
 
-        def read(value: Any) -> Any:
+        def read(value: object) -> Any:
             return Node("getitem", operator.getitem, (sizes, *value.product[1])) if isinstance(value, Size) else value
 
         return with_replacements(with_replacements(path, {}, read), {})  # The second lists the new nodes.

@@ -46,7 +46,7 @@ def _lookup(angles: Table, formula: Formula, sampler: Sampler) -> Lookup | None:
     shape = [sampler.sized(size, _TOKENS) for size in record[found[0]].shape]
     values = {found[0]: torch.arange(math.prod(shape), device=record[table].device).view(shape)}
 
-    def value_of(each: Any) -> Any:
+    def value_of(each: object) -> Any:
         return values[each] if isinstance(each, Node) else sampler.sized(each, _TOKENS)
 
     for node in [each for each in steps if each is not found[0]]:

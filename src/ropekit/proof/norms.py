@@ -46,7 +46,7 @@ def _operands(node: Any, op: str, count: int = 2) -> list[tuple[Any, ...]]:
     return [node.args, node.args[::-1]] if op in ("add", "mul") else [node.args]
 
 
-def _is_number(value: Any) -> bool:
+def _is_number(value: object) -> bool:
     return type(value) in (int, float)
 
 

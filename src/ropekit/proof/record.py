@@ -44,7 +44,7 @@ class Record(dict[Node, Any]):
         """The same path in new nodes, with only those that hold tensors."""
         new: dict[Node, Node] = {}
 
-        def renewed(value: Any) -> Any:
+        def renewed(value: object) -> Any:
             return mapped(self.settled(value), lambda each: new[each] if isinstance(each, Node) else each)
 
         for node in path.nodes:
@@ -79,17 +79,17 @@ class Record(dict[Node, Any]):
         return is_mask or len(node.data) > 1 + len(indices)
 
 
-def recorded(path: Path, noting: Callable[..., Any], inputs: Sequence[Any]) -> Record | None:
+def recorded(path: Path, noting: Callable[..., Any], inputs: Sequence[object]) -> Record | None:
     """Runs `noting`, the path's function with notes. None if the call takes another path."""
     record = Record()
 
-    def note(index: int, value: Any) -> None:
+    def note(index: int, value: object) -> None:
         record[path.nodes[index]] = mapped(value, described)
 
     return None if noting(note, *inputs) is None else record
 
 
-def described(value: Any) -> Any:
+def described(value: object) -> Any:
     if type(value) is torch.Size:
         return Shape(value)
     if isinstance(value, tuple):  # with names

@@ -49,7 +49,7 @@ class Recorder:
             self._inputs[source] = self._added(Node("input", source, is_tensor=is_tensor))
         return self.current(self._inputs[source])
 
-    def emit(self, op: str, target: Any, args: Sequence[Any], kwargs: dict[str, Any] | None = None) -> Node:
+    def emit(self, op: str, target: Any, args: Sequence[object], kwargs: dict[str, Any] | None = None) -> Node:
         args, kwargs = self.current((tuple(args), kwargs or {}))
         if "out" in kwargs or not args:
             raise Refused(f"calls {op} with `out`, or with no positional argument")
@@ -63,10 +63,10 @@ class Recorder:
         self.nodes.append(node)
         return node
 
-    def current(self, value: Any) -> Any:
+    def current(self, value: object) -> Any:
         """After the writes so far."""
 
-        def latest(each: Any) -> Any:
+        def latest(each: object) -> Any:
             while isinstance(each, Node) and each in self._replaced:
                 each = self._replaced[each]
             if each is _STALE:
@@ -91,7 +91,7 @@ class Recorder:
         self._replaced |= {node: rank for node in self.nodes if node.op in ("ndim", "dim") and node.args[0] is tensor}
         return rank
 
-    def write(self, target: Node, value: Any, index: Any = ...) -> Node:
+    def write(self, target: Node, value: object, index: object = ...) -> Node:
         """`target[index] = value`, for a tensor that the trace allocated, or a reshape or slice of one."""
         base = target = self.current(target)
         if target.op == "getitem" and index is ... and _is_slicing(target.args[1]):
@@ -131,7 +131,7 @@ class Recorder:
             self._inputs, self._replaced = before[1:]
             raise
 
-    def call_first(self, source: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Node | None:
+    def call_first(self, source: str, args: Sequence[object], kwargs: dict[str, Any]) -> Node | None:
         """Move an unknown call ahead of all traced steps, if it needs none. They get copies of what it could change."""
         args, kwargs = self.current((tuple(args), kwargs))
         given, linears = nodes_in((args, kwargs)), [node for node in self.nodes if _is_plain_linear(node)]
@@ -169,11 +169,11 @@ def _call(callee: Any, /, *args: Any, **kwargs: Any) -> Any:
     return callee(*args, **kwargs)
 
 
-def _as_of_now(value: Any) -> Any:
+def _as_of_now(value: object) -> Any:
     """An input gets another source when it is copied."""
     return Node("input", value.target) if isinstance(value, Node) else value
 
 
-def _is_slicing(index: Any) -> bool:
+def _is_slicing(index: object) -> bool:
     parts = index if isinstance(index, tuple) else (index,)
     return all(part is None or part is ... or type(part) in (int, slice) for part in parts)

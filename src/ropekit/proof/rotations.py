@@ -70,7 +70,7 @@ def is_needed(node: Node, path: Path, replaced: set[Node]) -> bool:
     )
 
 
-def _is_float(meta: Any) -> bool:
+def _is_float(meta: object) -> bool:
     return isinstance(meta, Meta) and meta.dtype in FLOATS
 
 

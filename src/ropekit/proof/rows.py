@@ -57,7 +57,7 @@ def joined(rows: Sequence[Row], axis: int, shape: tuple[int, ...]) -> Row:
     return Row(shape, [item for part in parts for item in part])
 
 
-def spelled_out(index: Any, rank: int) -> list[Any]:
+def spelled_out(index: object, rank: int) -> list[Any]:
     """An index of slices, integers and None, with an entry for each axis."""
     parts = [*index] if type(index) is tuple else [index]
     if not all(part is None or part is ... or type(part) in (int, slice) for part in parts):

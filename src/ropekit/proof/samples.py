@@ -79,10 +79,10 @@ class Sampler(Recorder):
     def branch(self, condition: Node) -> bool:
         return self._run(bool, self.values[self.current(condition)])
 
-    def _value_of(self, value: Any) -> Any:
+    def _value_of(self, value: object) -> Any:
         return self.values[value] if isinstance(value, Node) else value
 
-    def _faked(self, value: Any) -> Any:
+    def _faked(self, value: object) -> Any:
         if isinstance(value, Tensor):
             return torch.empty_strided(value.shape, value.stride(), dtype=value.dtype, device=value.device)
         if isinstance(value, Like):
@@ -96,7 +96,7 @@ class Sampler(Recorder):
         except GuardOnDataDependentSymNode:
             raise Refused("branches on the number of tokens, or on a tensor's values") from None
 
-    def sized(self, value: Any, tokens: Any) -> Any:
+    def sized(self, value: object, tokens: Any) -> Any:
         """With `tokens`, a number or a node, in place of the symbol in a size."""
         if not isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
             return value

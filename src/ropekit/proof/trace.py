@@ -64,13 +64,13 @@ class Tracer(Interpreter):
         self.opaque: list[str] = []  # how the sources begin that those calls may have changed
         self.scope, guards.stage = Scope(function, variables), 0
 
-    def read(self, value: Any, origin: str) -> Any:
+    def read(self, value: object, origin: str) -> Any:
         if is_constant(value) and origin.startswith(tuple(self.opaque)):
             raise Refused(f"reads {name_of(origin)} after a call that may change it")
         found = self.guards.read(value, origin)
         return self.recorder.input(origin, is_tensor=True) if isinstance(value, Tensor) else found
 
-    def read_variable(self, function: FunctionType, name: str, value: Any, origin: str) -> Any:
+    def read_variable(self, function: FunctionType, name: str, value: object, origin: str) -> Any:
         return self.read(value, origin)
 
     def load(self, scope: Scope | None, name: str) -> Any:
@@ -105,7 +105,7 @@ class Tracer(Interpreter):
         home = module(importlib.util.resolve_name("." * node.level + (node.module or ""), package))
         return {each.asname or each.name: self.attribute(home, each.name) for each in node.names}
 
-    def attribute(self, owner: Any, name: str, default: Any = MISSING) -> Any:
+    def attribute(self, owner: Any, name: str, default: object = MISSING) -> Any:
         if isinstance(owner, Node):
             if name in allowed.ATTRIBUTES or (owner.op, name) in (("device", "type"), ("finfo", "eps")):
                 owner.is_tensor |= name == "shape"
@@ -163,7 +163,7 @@ class Tracer(Interpreter):
         args = self.recorder.current(self.plain(args))
         return self.recorder.emit(op, function, args) if nodes_in(args) else function(*args)
 
-    def _look_up(self, table: Known, key: Any, *default: Any) -> Any:
+    def _look_up(self, table: Known, key: object, *default: Any) -> Any:
         if not is_constant(key):
             raise Refused("looks up a key that only a call knows")
         name = self.guards.names.of(key)
@@ -172,10 +172,10 @@ class Tracer(Interpreter):
             return default[0]
         return self.read(table.value[key], f"{table.source}[{name}]")
 
-    def plain(self, value: Any) -> Any:
+    def plain(self, value: object) -> Any:
         """As an operator's argument: nodes and constants alone."""
 
-        def leaf(each: Any) -> Any:
+        def leaf(each: object) -> Any:
             if isinstance(each, Known) and type(each.value) in (set, frozenset) and all(map(is_constant, each.value)):
                 self.guards.require(f"{each.source} == {self.guards.names.of(members := frozenset(each.value))}")
                 return members
@@ -189,7 +189,7 @@ class Tracer(Interpreter):
 
         return mapped(value, leaf)
 
-    def truth(self, value: Any) -> bool:
+    def truth(self, value: object) -> bool:
         if isinstance(value := self.recorder.current(value), Node):
             return self.recorder.branch(value)
         if isinstance(value, Bound):  # Of an object that is no tensor, `.half` may be anything.
@@ -199,7 +199,7 @@ class Tracer(Interpreter):
             return bool(value.value)
         return bool(value)
 
-    def items(self, value: Any, count: int | None = None) -> list[Any]:
+    def items(self, value: object, count: int | None = None) -> list[Any]:
         if isinstance(value, Node):
             sections = value.argument(1, "split_size_or_sections") if value.op == "split" else None
             if count is None and value.op == "shape" and not self.recorder.prelude:
@@ -217,7 +217,7 @@ class Tracer(Interpreter):
             raise Raises
         return values
 
-    def within(self, context: Any, body: Sequence[ast.stmt], scope: Scope) -> None:
+    def within(self, context: object, body: Sequence[ast.stmt], scope: Scope) -> None:
         first, reason = len(self.recorder.nodes), Refused("has a `with` block that changes what its steps do")
         if context is not _NO_AUTOCAST:
             raise reason
@@ -228,7 +228,7 @@ class Tracer(Interpreter):
             if any(node.op in allowed.AUTOCAST_CHANGES for node in self.recorder.nodes[first:]):
                 raise reason
 
-    def call(self, callee: Any, args: list[Any], kwargs: dict[str, Any], scope: Scope) -> Any:
+    def call(self, callee: object, args: list[object], kwargs: dict[str, Any], scope: Scope) -> Any:
         if isinstance(callee, Closure):
             if self.depth >= MAX_DEPTH:
                 raise Refused(f"calls more than {MAX_DEPTH} functions deep")
@@ -272,7 +272,7 @@ class Tracer(Interpreter):
             defaults[key] = self.read(each, f"{name}.__kwdefaults__[{key!r}]")
         return Closure(source.parse(code, value.__globals__), value, None, defaults)
 
-    def _call_method(self, owner: Any, name: str, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def _call_method(self, owner: Any, name: str, args: list[object], kwargs: dict[str, Any]) -> Any:
         if name == "append":
             return owner.append(*args)
         if name == "get":
@@ -321,7 +321,7 @@ class Tracer(Interpreter):
             return self.recorder.emit(allowed.FUNCTIONS[function], function, *self.plain((args, kwargs)))
         return MISSING
 
-    def _call_submodule(self, module: Known, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def _call_submodule(self, module: Known, args: list[object], kwargs: dict[str, Any]) -> Any:
         first, checks = len(self.recorder.nodes), dict(self.guards.checks)
         try:
             result = self.recorder.attempt(lambda: self.call_module(module, [*args], kwargs))
@@ -336,7 +336,7 @@ class Tracer(Interpreter):
             self.entered.append((module.source, first, len(self.recorder.nodes)))
         return result
 
-    def call_module(self, module: Known, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def call_module(self, module: Known, args: list[object], kwargs: dict[str, Any]) -> Any:
         """A subclass may know more about some modules."""
         is_plain = _calls_only_forward(module.value)
         self.guards.require(f"{self.guards.names.of(_calls_only_forward)}({module.source}) is {is_plain}")
@@ -344,7 +344,7 @@ class Tracer(Interpreter):
             raise Refused(INTERCEPTED)
         return self.call_forward(module, args, kwargs)
 
-    def call_forward(self, module: Known, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def call_forward(self, module: Known, args: list[object], kwargs: dict[str, Any]) -> Any:
         cls = type(module.value)
         if any(isinstance(each, nn.Linear) for child in module.value.children() for each in child.modules()):
             raise Refused("wraps other layers, as LoRA does")  # If it rotates, that is its own affair.

@@ -173,7 +173,7 @@ def _negated(value: Any) -> Any:
     return value._replace(terms=tuple([Term(-sign, x, entry) for sign, x, entry in value.terms]))
 
 
-def _product(a: Any, b: Any, dtype: torch.dtype | None) -> Any:
+def _product(a: object, b: object, dtype: torch.dtype | None) -> Any:
     if isinstance(a, Complex) and isinstance(b, Complex):
         rr, ii, ri, ir = (_product(a[i], b[j], None) for i, j in ((0, 0), (1, 1), (0, 1), (1, 0)))
         return Complex(_sum(rr, _negated(ii), dtype), _sum(ri, ir, dtype))

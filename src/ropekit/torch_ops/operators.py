@@ -95,10 +95,10 @@ class Schema:
         settings, tensors = self._split((*arguments, *[named.get(name, default) for name, default in rest]))
         return self._describe(*settings, *tensors)
 
-    def run(self, arguments: tuple[Any, ...]) -> Outputs:
+    def run(self, arguments: tuple[object, ...]) -> Outputs:
         return cache.run(self._describe, *self._split(arguments))
 
-    def _split(self, arguments: tuple[Any, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    def _split(self, arguments: tuple[object, ...]) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
         complete: list[Any] = [
             *arguments,
             *self._defaults[len(arguments) :],

@@ -43,7 +43,7 @@ def project(
     biases: Sequence[Tensor | None],
     cuts: tuple[Cut, ...],
     describe: Describe,
-    settings: tuple[Any, ...],
+    settings: tuple[object, ...],
     tensors: Sequence[Tensor | None],
 ) -> list[Tensor]:
     """In one launch: new, dense q, k and v, `[tokens..., heads, head_dim]`, from x, `[tokens..., hidden]`.
@@ -70,7 +70,7 @@ def project_joined(
     biases: Sequence[Tensor | None],
     cuts: tuple[Cut, ...],
     describe: Describe,
-    settings: tuple[Any, ...],
+    settings: tuple[object, ...],
     tensors: Sequence[Tensor | None],
 ) -> list[Tensor]:
     """The same from one matmul of PyTorch's and a launch. Each layer stands once, and the cuts count all their rows."""
@@ -80,7 +80,7 @@ def project_joined(
     return results
 
 
-def _after_matmul(describe: Describe, settings: tuple[Any, ...], cuts: tuple[Cut, ...], *tensors: Any) -> Call:
+def _after_matmul(describe: Describe, settings: tuple[object, ...], cuts: tuple[Cut, ...], *tensors: Any) -> Call:
     call, (q, k, v) = describe(*settings, *tensors[2:]), [cut.of_result(tensors[0]) for cut in cuts]
     return call._replace(q=q, k=k, v=v, q_out=call.q, k_out=call.k, v_out=tensors[1])
 

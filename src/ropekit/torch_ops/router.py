@@ -23,7 +23,7 @@ from ..plans import cache, overlap
 from . import decompositions, gradients, modes, operators  # noqa: F401 (The first registers itself.)
 
 
-def _without_plan(describe: Describe, settings: tuple[Any, ...], tensors: tuple[Any, ...]) -> Outputs:
+def _without_plan(describe: Describe, settings: tuple[object, ...], tensors: tuple[Tensor | None, ...]) -> Outputs:
     call = describe(*settings, *tensors)
     if not is_dynamo_compiling() and modes.is_memory(call) and modes.can_have_plan(call) and not exporting_onnx():
         return cache.plan_and_run(describe, settings, tensors, _differentiable)
@@ -144,7 +144,7 @@ class Rotation(torch.autograd.Function):
     """`ropekit::rotate` without the dispatcher's cost."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, named: dict[str, Tensor], *tensors: Any) -> Outputs:
+    def forward(ctx: Any, call: Call, named: dict[str, Tensor], *tensors: Tensor | None) -> Outputs:
         """`named` are the call's tensors, which are then listed for autograd to see."""
         ctx.names = tuple(named)
         outputs = cache.run(from_names, (call.options, ctx.names), tensors)
@@ -152,7 +152,7 @@ class Rotation(torch.autograd.Function):
         return outputs
 
     @staticmethod
-    def backward(ctx: Any, q_grad: Any, k_grad: Any) -> tuple[Any, ...]:
+    def backward(ctx: Any, q_grad: Tensor | None, k_grad: Tensor | None) -> tuple[Any, ...]:
         grads = gradients.backward(ctx, q_grad, k_grad, run_call, _norm_backward)
         return None, None, *map(grads.get, ctx.names)
 
@@ -165,12 +165,12 @@ def _norm_backward(call: Call) -> dict[str, Tensor]:
     return gradients.fused_norm_backward(call) if modes.is_memory(call) else operators.norm_backward(call)
 
 
-def _save_for_operator(ctx: Any, inputs: tuple[Any, ...], output: Outputs) -> None:
+def _save_for_operator(ctx: Any, inputs: tuple[object, ...], output: Outputs) -> None:
     call = operators.ROTATE.call_of(*inputs)
     gradients.save(ctx, call, call.tensors(), output)
 
 
-def _backward_of_operator(ctx: Any, q_grad: Any, k_grad: Any) -> tuple[Any, ...]:
+def _backward_of_operator(ctx: Any, q_grad: Tensor | None, k_grad: Tensor | None) -> tuple[Any, ...]:
     grads = gradients.backward(ctx, q_grad, k_grad, run_call, _norm_backward)
     return tuple(map(grads.get, operators.ROTATE.names))[: len(ctx.needs_input_grad)]
 

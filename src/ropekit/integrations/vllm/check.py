@@ -42,7 +42,7 @@ def _seen_by_attention(
 ) -> dict[str, Any]:  # fmt: skip
     layout, generator, seen = variant.settings.layout, torch.Generator().manual_seed(0), {}
 
-    def sample(form: Any) -> Any:
+    def sample(form: object) -> Any:
         if type(form) is not Like:
             return tuple(map(sample, form)) if type(form) is tuple else form
         if form.dtype == torch.int64:
@@ -85,7 +85,7 @@ def _seen_by_attention(
     return seen | {"the cache": cache}
 
 
-def _is_close(ours: Any, theirs: Any, dtype: torch.dtype) -> bool:
+def _is_close(ours: object, theirs: object, dtype: torch.dtype) -> bool:
     """Within a few roundings of a head's largest value. FP8 is too coarse for that, and is compared on average."""
     if not isinstance(ours, Tensor) or not isinstance(theirs, Tensor):
         return ours is theirs

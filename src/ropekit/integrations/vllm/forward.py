@@ -67,7 +67,7 @@ def holding(module: nn.Module, guards: Guards, checks: Iterable[str]) -> Callabl
 
 
 def fusion_for(
-    module: nn.Module, layer: Any, layout: private.Layout, guards: Guards, worker: Any, may_project: bool
+    module: nn.Module, layer: nn.Module, layout: private.Layout, guards: Guards, worker: Any, may_project: bool
 ) -> Fusion:
     function = inspect.unwrap(own := own_forward(module))
     code, names = function.__code__, guards.names
@@ -108,7 +108,7 @@ def _for_every_call(path: Path, tracer: ForwardTracer) -> Path:
     name, form = next(each for each in tracer.read_forms.items() if getattr(each[1], "dtype", 0) == tracer.layout.dtype)
     tokens = Node("size", "size", (Node("input", f"a_{name}"), form.sizes.index(None)))
 
-    def real(value: Any) -> Any:
+    def real(value: object) -> Any:
         return Node("input", value.source) if isinstance(value, Layer) else tracer.recorder.sized(value, tokens)
 
     return with_replacements(with_replacements(path, {}, real), {})  # The second pass lists the new nodes.

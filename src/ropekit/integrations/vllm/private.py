@@ -187,7 +187,7 @@ class Linear(NamedTuple):
     is_plain: bool  # whether all that it does is `F.linear(x, weight, bias)`
 
 
-def as_linear(module: Any) -> Linear | None:
+def as_linear(module: nn.Module) -> Linear | None:
     layer = getattr(module, "base_layer", module)  # under LoRA
     if not isinstance(layer, _find("LinearBase")) or layer.skip_bias_add:
         return None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from inspect import ismethod
 from types import FunctionType
@@ -41,7 +42,7 @@ class Layer:
         return (result, None) if self.linear.returns_pair else result
 
 
-def _linear(x: Tensor, layer: Any) -> Tensor:
+def _linear(x: Tensor, layer: Callable[[Tensor], Any]) -> Tensor:
     result = layer(x)
     return result[0] if isinstance(result, tuple) else result
 
@@ -56,7 +57,7 @@ class ForwardTracer(ModelTracer):
     recorder: Sampler
 
     def __init__(
-        self, function: FunctionType, tree: Any, module: nn.Module, layer: Any, layout: private.Layout,
+        self, function: FunctionType, tree: Any, module: nn.Module, layer: nn.Module, layout: private.Layout,
         forms: dict[str, Any], guards: Guards, device: torch.device,
     ) -> None:  # fmt: skip
         self.tree, self.layer, self.layout, self.forms = tree, layer, layout, forms
@@ -110,35 +111,35 @@ class ForwardTracer(ModelTracer):
                 self.scope.values[name] = {_KEYWORDS: Known(None, "")}
         return super().load(scope, name)
 
-    def _argument(self, form: Any, origin: str) -> Any:
+    def _argument(self, form: object, origin: str) -> Any:
         if type(form) is tuple:
             return tuple([self._argument(each, f"{origin}[{place}]") for place, each in enumerate(form)])
         return self.recorder.input(origin, is_tensor=True) if type(form) is Like else form
 
-    def read(self, value: Any, origin: str) -> Any:
+    def read(self, value: object, origin: str) -> Any:
         found = super().read(value, origin)
         if isinstance(value, Tensor):
             self.guards.require(f"{origin}.shape == {tuple(value.shape)}")
         return found
 
-    def attribute(self, owner: Any, name: str, default: Any = MISSING) -> Any:
+    def attribute(self, owner: Any, name: str, default: object = MISSING) -> Any:
         if isinstance(owner, Node) and name == "data":
             return owner
         if type(owner) is dict and name == "get":
             return Bound(name, owner)
         return super().attribute(owner, name, default)
 
-    def truth(self, value: Any) -> bool:
+    def truth(self, value: object) -> bool:
         if type(value) is dict and _KEYWORDS in value:
             raise Refused("branches on keywords that only a call knows")
         return super().truth(value)
 
-    def items(self, value: Any, count: int | None = None) -> list[Any]:
+    def items(self, value: object, count: int | None = None) -> list[Any]:
         if isinstance(value, Node) and isinstance(known := self.recorder.values[value], tuple | list):
             count = len(known) if count is None else count
         return super().items(value, count)
 
-    def enter(self, closure: Closure, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def enter(self, closure: Closure, args: list[object], kwargs: dict[str, Any]) -> Any:
         if _KEYWORDS in kwargs:
             self.absent |= closure.defaults.keys()
         return super().enter(closure, args, kwargs)
@@ -171,13 +172,13 @@ class ForwardTracer(ModelTracer):
             return self.recorder.emit("arange", value, *self.plain((args, kwargs)))
         return super().call(callee, args, kwargs, scope)
 
-    def _call_submodule(self, module: Known, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def _call_submodule(self, module: Known, args: list[object], kwargs: dict[str, Any]) -> Any:
         try:
             return self.call_module(module, args, kwargs)
         except Refused as reason:
             raise Refused(f"calls {name_of(module.source)}, which {reason}") from None
 
-    def call_forward(self, module: Known, args: list[Any], kwargs: dict[str, Any]) -> Any:
+    def call_forward(self, module: Known, args: list[object], kwargs: dict[str, Any]) -> Any:
         linear = private.as_linear(module.value)
         if linear is None:
             return super().call_forward(module, args, kwargs)
