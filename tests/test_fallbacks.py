@@ -241,6 +241,7 @@ def test_new_lengths_keep_memory_flat(monkeypatch):
             rope.for_length(length).cos_sin(torch.arange(2))
             rope.for_length(length)(q, None, torch.arange(2))
         gc.collect()
+        sys._clear_type_cache()  # It keeps up to 4096 names that were looked up.
         used.append(tracemalloc.get_traced_memory()[0])
     tracemalloc.stop()
     assert used[1] - used[0] < 100 * 300

@@ -329,7 +329,7 @@ def test_an_exported_program_writes():
 
 
 LOAD_PACKAGE = """
-import sys, torch
+import sys, torch, torch._inductor.codecache  # torch 2.10 forgets to import it
 sys.modules["ropekit"] = None
 package, (arguments, expected) = torch._inductor.aoti_load_package(sys.argv[1]), torch.load(sys.argv[2])
 torch.testing.assert_close([*package(*arguments), *arguments], expected, rtol=1e-4, atol=1e-4)

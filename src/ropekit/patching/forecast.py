@@ -133,11 +133,12 @@ def _look_for_norm(x: Node, found: Forecast) -> None:
 
 
 def _projections(linears: list[tuple[Node, Node]], rotated: set[Node], path: Path) -> list[Node]:
-    """The steps from one input to a q, a k and a third part."""
+    """The steps from one input to a q, a k and a third part. q's and k's layers come first, as one matmul has them."""
     for x, first in linears:
         siblings = [node for node in path.nodes if node.op == "linear" and equal(node.args[0], first.args[0])]
         if any(other is not x and linear in siblings for other, linear in linears):
             rotating = {linear for _, linear in linears}
             if any(node not in rotating or is_needed(node, path, rotated) for node in siblings):
-                return [node for node in path.nodes if origins(node)[-1] in siblings]
+                steps = [node for node in path.nodes if origins(node)[-1] in siblings]
+                return sorted(steps, key=lambda node: node not in rotating)
     return []

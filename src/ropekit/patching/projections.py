@@ -82,7 +82,7 @@ def replacements(launch: Launch, path: Path, record: Record, inputs: dict[str, A
         return {}
     if any(side.head_axis not in (None, head_axis) for side in launch.sides):
         return {}
-    linears = [node for node in path.nodes if node in (q.linear, k.linear, v.linear)]
+    linears = [*dict.fromkeys([*sorted((q.linear, k.linear), key=path.nodes.index), v.linear])]
     if any(each is not None and each.op != "input" for each in _parameters(linears)):
         return {}
     given = [each and inputs[each.target] for each in _parameters(linears)]

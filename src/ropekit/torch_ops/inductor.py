@@ -22,7 +22,7 @@ from ..call.description import Call
 from ..plans import choice
 
 KERNEL_DEVICES = ("cuda",)
-FIRST_UNTRIED_TORCH = "2.15.0.dev0"  # `lowering.py` builds on parts of Inductor that each release changes.
+FIRST_UNTRIED_TORCH = "2.17.0.dev0"  # `lowering.py` builds on parts of Inductor that each release changes.
 
 
 def key_compiled_graphs() -> None:

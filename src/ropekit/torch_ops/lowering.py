@@ -126,7 +126,8 @@ def _as_bytes_if_fp8(buffer: Any) -> Any:
 @functools.cache
 def _kernel(name: str, source: str, parameters: tuple[str, ...]) -> SimpleNamespace:
     """What Inductor reads of a Triton function. It tells them apart by `fn`, and compiles only the source."""
-    params = [SimpleNamespace(name=each, num=num, is_constexpr=False) for num, each in enumerate(parameters)]
+    flags = {"is_constexpr": False, "do_not_specialize": False}
+    params = [SimpleNamespace(name=each, num=num, **flags) for num, each in enumerate(parameters)]
     return SimpleNamespace(__name__=name, src=source, fn=lambda: None, arg_names=[*parameters], params=params)
 
 
@@ -145,6 +146,12 @@ class _Launch(ir.UserDefinedTritonKernel):  # type: ignore[name-defined]
 
     def get_kernel_and_metadata(self) -> tuple[Any, ...]:
         return self.entry, [triton.Config({}, num_warps=self.warps)], [], []
+
+    def codegen(self, wrapper: Any) -> None:
+        """The entry's source is a module of its own. From torch 2.16 on, it would be pasted into the graph's."""
+        wrapper.defines_triton_kernels_as_code = lambda: False
+        super().codegen(wrapper)
+        del wrapper.defines_triton_kernels_as_code
 
     def can_fuse_epilogue(self) -> bool:
         return False
