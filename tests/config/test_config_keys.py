@@ -80,6 +80,7 @@ STRAYS = {
     "use_dynamic_ntk": True,
     "apply_yarn_scaling": False,
     "use_rope": False,
+    "has_rope": False,
     "alibi": True,
     "position_embedding_type": "alibi",
     "no_rope_layers": [1, 0],
@@ -93,7 +94,7 @@ STRAYS = {
     "yarn_original_max_position_embeddings": 32,
     "is_neox_style": False,
 }
-NEVER_SETTLED = ("use_rope", "alibi", "position_embedding_type", "no_rope_layers")
+NEVER_SETTLED = ("use_rope", "has_rope", "alibi", "position_embedding_type", "no_rope_layers")
 LEVELS = {
     "top": lambda keys: LLAMA | keys,
     "text_config": lambda keys: {"model_type": "llava", "text_config": LLAMA | keys},
@@ -121,6 +122,7 @@ def test_a_stray_key_is_refused_at_every_level_until_the_argument_that_it_names_
 LINEAR = {"type": "linear", "factor": 4}
 SECTIONS = {"mrope_section": [4, 2, 2]}
 NESTED = {"full_attention": LINEAR | {"rope_theta": 100}, "sliding_attention": {"rope_theta": 100}}
+TWO_BASES = {"full_attention": {"rope_theta": 5e5}, "sliding_attention": {"rope_theta": 100}}
 SETTLED = {"base": 7, "scaling": Linear(3), "rotary_dim": 16, "pairing": "half", "axes": None, "head_dim": 16}
 SETTLED |= {"inv_freq": (0.5,) * 8, "rotary_start": 0}
 
@@ -175,6 +177,15 @@ def beside(**keys):
         (LLAMA | {"rope_scaling": YARN | {"attn_factor": 2, "attention_factor": 3}}, "attn_factor", "scaling"),
         (LLAMA | {"rope_scaling": YARN, "original_max_position_embeddings": 32}, "original_max", "scaling"),
         (LLAMA | {"rope_scaling": DYNAMIC | {"original_max_position_embeddings": 32}}, "original_max", "scaling"),
+        (LLAMA | {"rope_scaling": DYNAMIC, "original_max_position_embeddings": 32}, "original_max", "scaling"),
+        (LLAMA | {"rope_scaling": DYNAMIC | {"max_position_embeddings": 32}}, "32 in the block", "scaling"),
+        (LLAMA | {"rope_scaling": {"type": "ntk", "factor": 2, "alpha": 3}}, "alpha", "scaling"),
+        (model("gemma3_text", rope_theta=100, rope_parameters=TWO_BASES), "rope_theta is 100", "base"),
+        (model("gemma3_text", rope_local_base_freq=5e5, rope_parameters=TWO_BASES), "rope_local_base", "base"),
+        (LLAMA | {"rope_neox_style": False}, "rope_neox_style", "pairing"),
+        (LLAMA | {"use_rotate_half": False}, "use_rotate_half", "pairing"),
+        (LLAMA | {"position_embedding_type": "rope_gptj"}, "rope_gptj", "pairing"),
+        (model("cohere", interleaved_rope=False), "interleaved_rope", "pairing"),
         (LLAMA | {"rope_parameters": YARN | {"attention_factor": 1}, "rope_scaling": YARN}, "attention_f", "scaling"),
         (LLAMA | {"rope_parameters": YARN | {"factor": 1}, "rope_scaling": YARN}, "factor", "scaling"),
         (LLAMA | {"rope_parameters": LINEAR, "rope_scaling": YARN}, "rope_parameters", "scaling"),
@@ -252,6 +263,29 @@ def test_a_null_in_a_block_in_a_layer_or_in_a_held_model_counts_as_absent():
     assert read_config(held) == read_config(held | {"text_config": {}})
 
 
+@pytest.mark.parametrize(
+    ("keys", "own", "name", "usual", "changed"),
+    [
+        ({}, {"rope_theta": 100}, "base", 5e5, 100),
+        ({}, {"head_dim": 8}, "head_dim", 16, 8),
+        ({}, {"rope_scaling": LINEAR}, "scaling", None, Linear(4)),
+        ({"rope_scaling": LINEAR}, {"rope_parameters": {"rope_type": "default"}}, "scaling", Linear(4), None),
+    ],
+)
+def test_layers_that_per_layer_config_leaves_out_keep_the_models_rope(keys, own, name, usual, changed):
+    kinds = ["full_attention", "sliding_attention", "linear_attention"]
+    config = LLAMA | keys | {"layer_types": kinds, "per_layer_config": {"1": own, "2": own}}
+    found = {kind: read_config(config, layer_type=kind).arguments[name] for kind in layer_types(config)}
+    assert found == {"full_attention": usual, "sliding_attention": changed}
+    with pytest.raises(ValueError, match="pass layer_type"):
+        read_config(config)
+
+
+def test_per_layer_config_that_says_nothing_of_rope_changes_nothing():
+    config = LLAMA | {"layer_types": ["full_attention"] * 2, "per_layer_config": {"1": {"intermediate_size": 8}}}
+    assert read_config(config) == read_config(LLAMA)
+
+
 def test_a_head_of_mla_with_more_than_the_values_that_rotate():
     config = model("deepseek_v3", qk_rope_head_dim=8, qk_nope_head_dim=16, kv_lora_rank=32)
     for size in (8, 24, 40):
@@ -264,6 +298,7 @@ def test_a_head_of_mla_with_more_than_the_values_that_rotate():
 HARMLESS = {
     "rope_traditional": False,
     "rope_interleaved": False,
+    "use_neox_rotary_style": True,
     "use_mrope": False,
     "use_rotary_pos_emb": True,
     "use_pos_enc": True,

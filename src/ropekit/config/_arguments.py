@@ -11,9 +11,7 @@ NAMES = ("head_dim", "base", "rotary_dim", "rotary_start", "pairing", "axes", "s
 _LAYOUTS = {"chunked": axes.chunked, "spatial_first": axes.spatial_first}
 _LAYOUTS["spatial_first_from_time"] = lambda sections: axes.spatial_first([*sections[1:], *sections[:1]])
 # The value with which each key says that neighbours pair. A type reads those that are among its defaults.
-PAIRING_KEYS = dict.fromkeys(("rope_interleave", "rope_interleaved", "rope_traditional", "original_rope"), True)
-PAIRING_KEYS |= dict.fromkeys(("rotary_emb_interleaved", "rotary_interleaved"), True)
-PAIRING_KEYS |= dict.fromkeys(("is_neox_style", "rope_is_neox_style"), False)
+_PAIRING_KEYS = {"rope_interleave": True, "rotary_emb_interleaved": True, "is_neox_style": False}
 _WIDTH_KEYS = ("rotary_dim", "qk_rope_head_dim", "partial_rotary_factor")
 _LAYOUT_KEYS = ("mrope_interleaved", "interleaved")
 _IMAGE_KEYS = {"_class_name", "_use_default_values", "patch_size", "in_channels"}
@@ -38,7 +36,7 @@ def read_arguments(model: Model, layer: Layer, overrides: Overrides) -> Config:
     if not model.is_known:
         _check_unknown(model, layer, overrides)
     if "pairing" not in found:
-        found["pairing"] = layer.pairing or stated_pairing(model)
+        found["pairing"] = layer.rule.pairing or stated_pairing(model)
     if "head_dim" not in found:
         found["head_dim"] = head_dim(layer.config)
     if "base" not in found:
@@ -81,8 +79,8 @@ def _check_unknown(model: Model, layer: Layer, overrides: Overrides) -> None:
 def stated_pairing(model: Model) -> str | None:
     if model.is_known and flag("rope_traditional", model.config.get("rope_traditional", False)):  # MLX's word for it
         return "interleaved"
-    for key in PAIRING_KEYS.keys() & model.kind.defaults.keys():
-        return "interleaved" if flag(key, model.config[key]) == PAIRING_KEYS[key] else "half"
+    for key in _PAIRING_KEYS.keys() & model.kind.defaults.keys():
+        return "interleaved" if flag(key, model.config[key]) == _PAIRING_KEYS[key] else "half"
     return model.kind.pairing
 
 

@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator
 
 from ..call.validate import shown
-from ._arguments import PAIRING_KEYS, stated_pairing
+from ._arguments import stated_pairing
 from ._layers import BLOCKS, SHARED_KEYS, Layer, possible_layers, stated_layer_types
 from ._model import SPELLINGS, WITHOUT_ROPE, Model
 from ._scalings import is_idle, rope_type
@@ -32,7 +32,8 @@ _HARMLESS = re.compile(
 )
 # Flags that change nothing when true. Any other changes nothing when false.
 _SWITCH = re.compile(
-    r"((use|apply|enable) )?(rope|rotary|pos)( pos\w*)?( (emb|enc)\w*)?( enabled)?|apply .*scal\w*|.*scaling enabled"
+    r"((use|apply|enable|add|has|with) )?(rope|rotary|pos)( pos\w*)?( (emb|enc)\w*)?( enabled)?"
+    r"|apply .*scal\w*|.*scaling enabled"
 )
 # The argument that settles a key is that of the first match. None settles whether a model rotates at all.
 _SETTLED_BY = {
@@ -75,10 +76,12 @@ def _problems(model: Model, layers: list[Layer], arguments: Config) -> Iterator[
             yield key, f"{key} is {shown(config[key])}, but {usual} is {shown(config.get(usual))}"
 
     used: dict[str, list[object]] = {"rope_type": ["default"]}
+    bases: dict[str | None, list[object]] = {}  # A key for some layers' base must agree with those layers.
     for layer in layers:
         block = {"rope_theta": 10_000, "partial_rotary_factor": 1} | layer.block | {"rope_type": rope_type(layer.block)}
         for key, value in block.items():
             used.setdefault(key, []).append(value)
+        bases.setdefault(layer.rule.theta_key, []).append(block["rope_theta"])
     in_block = _IN_BLOCK | {rule.theta_key: "rope_theta" for rule in kind.layers.values() if rule.theta_key}
     for place, keys, is_read in _levels(model):
         for key, value in without_nulls(keys).items():
@@ -87,18 +90,15 @@ def _problems(model: Model, layers: list[Layer], arguments: Config) -> Iterator[
             if key in BLOCKS or key in in_block:
                 for own, item in _block_items(model, key if key in BLOCKS else in_block[key], value):
                     may_be_idle = own not in used and own not in ("attention_factor", "apply_yarn_scaling")
-                    if item not in used.get(own, ()) and not (may_be_idle and is_idle(own, item, {})):
+                    found = bases.get(key) or used.get(own, [])
+                    if item not in found and not (may_be_idle and is_idle(own, item, {})):
                         stated = f"{own} of {key}" if key in BLOCKS else key
-                        other = (
-                            f"the rest of the config gives {shown(used[own][-1])}"
-                            if own in used
-                            else "no layer reads it"
-                        )
+                        other = f"the rest of the config gives {shown(found[-1])}" if found else "no layer reads it"
                         topic = own if own in SHARED_KEYS else "scaling"
                         yield topic, f"{stated} is {shown(item)}{place}, but {other}"
-            elif key in PAIRING_KEYS:
-                if value != (PAIRING_KEYS[key] == (stated_pairing(model) == "interleaved")):
-                    yield key, f"{key} is {shown(value)}{place}, which is not how {model.name} pairs values"
+            elif pairing := looks_positional(key) and _pairing_said(key, value):
+                if pairing != stated_pairing(model):
+                    yield "style", f"{key} is {shown(value)}{place}, which is not how {model.name} pairs values"
             elif (
                 not (is_read and key in _READ) and looks_positional(key) and not _changes_nothing(key, value, arguments)
             ):
@@ -133,13 +133,21 @@ def _words(key: str) -> str:
     return re.sub(r"[\W_]+|(?<=[a-z]{3})(?=[A-Z][a-z])", " ", key[:100]).lower().strip()
 
 
+def _pairing_said(key: str, value: object) -> str | None:
+    """A flag for one pairing states the other when it is off. M-RoPE's flags are about axes."""
+    word = re.match(r"(?!.*mrope).*(?:(neox|rotate half)|interleave|gptj|traditional|original rope)", _words(key))
+    if word and value in (True, False):
+        return "half" if value == bool(word[1]) else "interleaved"
+    return "interleaved" if value in ("rope_gptj", "rotary_gptj") else None
+
+
 def _changes_nothing(key: str, value: object, arguments: Config) -> bool:
     """Whether the value is off, or only repeats what the rotation already is."""
     words = _words(key)
     if _SWITCH.fullmatch(words):
         return value == 1
     if isinstance(value, str):
-        return not value or bool(words.endswith("type") and re.fullmatch(r"default|ro(pe|tary)(_gptj|_emb\w*)?", value))
+        return not value or bool(words.endswith("type") and re.fullmatch(r"default|ro(pe|tary)(_emb\w*)?", value))
     if isinstance(value, bool) or not isinstance(value, int | float):
         return value in (False, [], {})
     usual = {"theta|base|const": arguments["base"], "(dim|emb)$": arguments["rotary_dim"]}

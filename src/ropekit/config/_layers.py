@@ -1,5 +1,6 @@
 """Split a config by layer type. Each layer's view has its own sizes and one complete RoPE block."""
 
+import re
 from dataclasses import dataclass
 
 from ._model import SCALED_TYPES, WITHOUT_ROPE, Model, with_usual_names
@@ -15,6 +16,7 @@ BLOCKS = ("rope_parameters", "rope_scaling")
 SHARED_KEYS = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved", "interleaved")
 # Keys that make a block a scaling.
 FACTOR_KEYS = {"factor", "alpha", "long_factor"}
+NOT_ATTENTION = re.compile("linear|mamba|conv")  # among layer types
 SHAPE_KEYS = ("head_dim", "qk_rope_head_dim", "num_attention_heads", "num_key_value_heads")
 _SHAPE_SPELLINGS = {
     "full_attention": {"global_head_dim": "head_dim", "num_global_key_value_heads": "num_key_value_heads"},
@@ -36,7 +38,7 @@ _LAYER_KEYS += ["max_position_embeddings", "original_max_position_embeddings", "
 class Layer:
     config: Config
     block: Config
-    pairing: str | None  # if it is not the model's
+    rule: LayerRule
 
 
 def split_layers(model: Model) -> dict[str, list[Layer]]:
@@ -139,10 +141,12 @@ def _layer(model: Model, name: str, change: Config) -> Layer | None:
     if "per_layer_config" not in model.config:
         own = _SHAPE_SPELLINGS.get(name, {})
         config |= rule.shape | {usual: model.config[key] for key, usual in own.items() if key in model.config}
-    config = without_nulls(config | change)
+    # A layer's own block replaces the model's in either spelling.
+    config = without_nulls(config | ({"rope_scaling": None} if "rope_parameters" in change else {}) | change)
 
     nested, flat = _blocks(config)
-    if nested.get(name, {}) is None or config.get("layer_theta") == 0 or not (nested or change or name in rules):
+    rotates = nested or name in rules or ((change or ALL_LAYERS in rules) and not NOT_ATTENTION.search(name))
+    if nested.get(name, {}) is None or config.get("layer_theta") == 0 or not rotates:
         return None
     if ALL_LAYERS not in rules:
         # In a block for all layers, these mean what they mean at the top of the config.
@@ -163,4 +167,4 @@ def _layer(model: Model, name: str, change: Config) -> Layer | None:
         block["rope_theta"] = config["layer_theta"]
     # An explicit rotary_dim outranks the type's usual share of the head.
     fallback = {k: v for k, v in rule.fallback.items() if k != "partial_rotary_factor" or "rotary_dim" not in config}
-    return Layer(config, fallback | block, rule.pairing)
+    return Layer(config, fallback | block, rule)

@@ -39,16 +39,17 @@ class _Reader:
         return self.block[key]
 
     def longest(self) -> float:
-        if _LONGEST not in self.config:
-            raise ValueError(f"rope type {rope_type(self.block)!r} needs the key {_LONGEST!r} in the config")
-        return positive(_LONGEST, self.config[_LONGEST])
+        return positive(_LONGEST, self.length(_LONGEST) or self.required(_LONGEST))
+
+    def length(self, key: str) -> Any:
+        """From the block, or from the top, where Phi-3 and Nomic keep theirs."""
+        stated = self.optional(key).get(key, self.config.get(key))
+        if (top := self.config.get(key, stated)) != stated:
+            raise ValueError(f"{key} is {shown(stated)} in the block, but {shown(top)} at the top: pass scaling=")
+        return stated
 
     def original(self) -> Any:
-        stated = self.optional(_ORIGINAL).get(_ORIGINAL, self.config.get(_ORIGINAL))  # Phi-3 keeps it at the top.
-        if _ORIGINAL in self.config and self.config[_ORIGINAL] != stated:
-            top = shown(self.config[_ORIGINAL])
-            raise ValueError(f"{_ORIGINAL} is {shown(stated)} in the block, but {top} at the top: pass scaling=")
-        if stated is None:  # Then transformers' models take the full length.
+        if (stated := self.length(_ORIGINAL)) is None:  # Then transformers' models take the full length.
             return self.longest() if self.is_known else self.required(_ORIGINAL)
         return stated
 
@@ -85,15 +86,12 @@ def read_scaling(layer: Layer, model: Model) -> Scaling | None:
     return scaling
 
 
-def _ntk(reader: _Reader) -> Scaling:
+def _dynamic(reader: _Reader) -> Scaling:
     if reader.block.get("alpha"):
         return Ntk(reader.required("alpha"))
-    if rope_type(reader.block) == "ntk":
-        return Ntk(reader.required("factor"), mixed_b=reader.optional("mixed_b").get("mixed_b", 1.0))
-    longest: Any = reader.optional(_TRAINED).get(_TRAINED, reader.config.get(_TRAINED))
-    longest = reader.longest() if longest is None else whole(_TRAINED, longest)
-    if reader.block.get(_ORIGINAL) == longest:
-        reader.optional(_ORIGINAL)
+    longest: Any = reader.longest() if (trained := reader.length(_TRAINED)) is None else whole(_TRAINED, trained)
+    if (original := reader.length(_ORIGINAL)) not in (None, longest):
+        raise ValueError(f"{_ORIGINAL} is {shown(original)}, but this scaling starts at {longest:.0f}: pass scaling=")
     return DynamicNTK(reader.required("factor"), longest, **reader.optional("doubling"))
 
 
@@ -136,8 +134,8 @@ def _llama3(reader: _Reader) -> Scaling:
 _BUILDERS: dict[str, Callable[[_Reader], Scaling | None]] = {
     "default": lambda reader: None,
     "linear": lambda reader: Linear(reader.required("factor")),
-    "ntk": _ntk,
-    "dynamic": _ntk,
+    "ntk": lambda reader: Ntk(reader.required("factor"), **{"mixed_b": 1.0} | reader.optional("mixed_b")),
+    "dynamic": _dynamic,
     "yarn": _yarn,
     "longrope": _longrope,
     "llama3": _llama3,

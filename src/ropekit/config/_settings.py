@@ -1,7 +1,6 @@
 """The two entry points: a config's layer types, and the settings of one."""
 
 import contextlib
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -9,7 +8,7 @@ from ..call.validate import shown
 from ._arguments import NAMES, check_overrides, read_arguments
 from ._checks import check_keys
 from ._formats import find_model
-from ._layers import Layer, split_layers, stated_layer_types, types_without_rope
+from ._layers import NOT_ATTENTION, Layer, split_layers, stated_layer_types, types_without_rope
 from ._model import Model
 from ._source import Source
 from ._table import ALL_LAYERS
@@ -115,7 +114,7 @@ def _choose(model: Model, by_type: dict[str, list[Layer]], layer_type: str | Non
     stated = stated_layer_types(model.config) or usual
     choices, without_rope = set(by_type), set(types_without_rope(model.config))
     if ALL_LAYERS in by_type:
-        choices = {name for name in stated if not re.search("linear|mamba|conv", name)}
+        choices = {name for name in stated if not NOT_ATTENTION.search(name)}
     if choices <= set(stated):  # Some models name their blocks after something else.
         without_rope |= set(stated) - choices
     if layer_type in choices - without_rope:
