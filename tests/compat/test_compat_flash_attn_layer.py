@@ -209,3 +209,11 @@ def test_a_bad_assignment_raises_and_changes_nothing(name, value):
     with pytest.raises((TypeError, ValueError), match=name):
         setattr(layer, name, value)
     assert_rotates_by(layer, eager.frequencies(8))
+
+
+@pytest.mark.parametrize("kv_length", [3, 5])
+def test_kv_never_gets_the_tables_of_another_dtype(kv_length):
+    q, kv = torch.ones(1, 5, 2, 8, dtype=torch.bfloat16), torch.ones(1, kv_length, 2, 2, 8)
+    with pytest.raises(TypeError, match=r"has dtype torch\.float32, expected torch\.bfloat16"):
+        RotaryEmbedding(8)(q, kv)
+    assert (q == 1).all() and (kv == 1).all()

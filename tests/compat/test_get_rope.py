@@ -98,6 +98,11 @@ def test_a_block_means_what_it_means_in_a_config(block):
         (HALF | {"rope_dim": 2}, "rope_dim 2 and partial_rotary_factor"),
         (YARN | {"extrapolation_factor": 2}, "extrapolation_factor"),
         (YARN | {"attn_factor": 2, "attention_factor": 3}, "attn_factor"),
+        (YARN | {"attn_factor": 2, "attention_factor": 3, "apply_yarn_scaling": False}, "attn_factor"),
+        (YARN | {"apply_yarn_scaling": "false"}, "apply_yarn_scaling must be true or false"),
+        (YARN | {"truncate": "false"}, "truncate must be true or false"),
+        ({"mrope_section": [2, 1, 1], "mrope_interleaved": "false"}, "mrope_interleaved must be true or false"),
+        ({"mrope_section": [2, 1, 1], "mrope_interleaved": True, "interleaved": False}, "disagree"),
         (YARN | {"rope_type": "dynamic"}, "original_max_position_embeddings"),
     ],
 )
@@ -105,3 +110,9 @@ def test_a_key_that_cannot_be_applied_is_refused_every_time(block, named):
     for _ in range(2):
         with pytest.raises(ValueError, match=named):
             get_rope(8, 32, rope_parameters=block)
+
+
+def test_the_arguments_without_a_base_read_rope_dim_as_the_current_ones_do():
+    assert get_rope(8, 4, 32, True, {"rope_dim": None}).rotary_dim == 4
+    with pytest.raises(ValueError, match="rope_dim 2 and partial_rotary_factor"):
+        get_rope(8, 8, 32, True, HALF | {"rope_dim": 2})

@@ -11,7 +11,7 @@ from torch.autograd.function import once_differentiable
 
 from ...call import private
 from ...call.description import Call, Options
-from ...call.validate import shown, validate
+from ...call.validate import check_dtype, shown, validate
 from ...plans import choice
 from ...torch_ops.gradients import save_tensors
 from ...torch_ops.router import run
@@ -134,6 +134,7 @@ def overwrite_both(
         run(_describe, (Packing(interleaved, "q"),), (q, kv, None, *angles))
         return q, kv
     validate(_describe(Packing(interleaved, "q"), q, None, None, *angles))
+    check_dtype("kv", kv, [q.dtype])  # The tables are rounded for q.
     kv = overwrite(Packing(interleaved, "kv"), kv, k_angles or angles)
     return overwrite(Packing(interleaved, "q"), q, angles), kv
 

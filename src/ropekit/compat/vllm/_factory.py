@@ -8,8 +8,9 @@ import torch
 
 from ... import scaling
 from ...call import private
-from ...call.validate import MAX_HEAD_DIM, check_integer, shown
+from ...call.validate import check_integer, shown
 from ...config._scalings import is_idle
+from ...config._values import flag, without_nulls
 from .._shared import as_float
 from ._layers import (
     DynamicNTKScalingRotaryEmbedding,
@@ -20,7 +21,7 @@ from ._layers import (
 )
 
 _ORIGINAL = "original_max_position_embeddings"
-_YARN_KEYS = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "attention_factor", "truncate")
+_YARN_KEYS = ("beta_fast", "beta_slow", "mscale", "mscale_all_dim", "attention_factor")
 _DEEPSEEK_TYPES = ("deepseek_yarn", "deepseek_llama_scaling")
 _OLD_TYPES = {"mrope": "default", "su": "longrope"}
 
@@ -62,7 +63,8 @@ def _also_older_arguments(function: Callable[..., RotaryEmbedding]) -> Callable[
             share = partial_rotary_factor
         elif rotary_dim == _share(head_size, share):  # The caller has applied the block's share already.
             share = 1.0
-        parameters = {"rope_dim": _share(rotary_dim, share), **parameters, "partial_rotary_factor": None}
+        if "rope_dim" not in parameters:
+            parameters |= {"rope_dim": _share(rotary_dim, share), "partial_rotary_factor": None}
         return function(head_size, max_position, is_neox_style, parameters, dtype)
 
     @functools.wraps(function)
@@ -111,7 +113,7 @@ def get_rope(
     """
     _refuse_dual_chunks(dual_chunk_attention_config)
     dtype = dtype or torch.get_default_dtype()
-    unread = {name: value for name, value in _as_block(rope_parameters).items() if value is not None}
+    unread = _as_block(rope_parameters)
     if layer_types := [name for name, value in unread.items() if isinstance(value, dict)]:
         raise ValueError(f"rope_parameters holds a block for each of {shown(layer_types)}; pass one of them")
     arguments = (head_size, max_position, is_neox_style, unread, dtype, mrope_positions_factor)
@@ -134,12 +136,10 @@ def get_rope(
 def _as_block(parameters: Mapping[str, Any] | None) -> dict[str, Any]:
     if parameters and not isinstance(parameters, Mapping):
         raise TypeError(f"rope_parameters must be a dict or None, got {shown(parameters)}")
-    return dict(parameters or {})
+    return without_nulls(dict(parameters or {}))
 
 
 def _frozen(value: object, with_types: bool) -> Hashable:
-    if isinstance(value, (dict, list, tuple)) and len(value) > MAX_HEAD_DIM:
-        raise ValueError(f"get_rope got {shown(value)}, with more entries than any head has pairs")
     if isinstance(value, dict):
         return frozenset([(name, _frozen(item, with_types)) for name, item in value.items()])
     if isinstance(value, (list, tuple)):
@@ -169,8 +169,9 @@ def _build(
         raise ValueError(f"rope_dim {shown(rotary_dim)} and partial_rotary_factor {share} disagree: remove one")
     if unread.get(_ORIGINAL) == unread.get("max_trained_positions", length) and kind == "dynamic":
         del unread[_ORIGINAL]
-    if unread.get("interleaved") is True and unread.setdefault("mrope_interleaved", True):
-        del unread["interleaved"]
+    layout = unread.pop("interleaved", unread.get("mrope_interleaved", False))
+    if flag("mrope_interleaved", unread.setdefault("mrope_interleaved", layout)) != layout:
+        raise ValueError("interleaved and mrope_interleaved disagree: remove one")
     original = unread.pop(_ORIGINAL) if kind == "yarn" else length
     common = (head_size, rotary_dim, original, base, is_neox)
 
@@ -189,13 +190,12 @@ def _build(
         trained, factor = unread.pop("max_trained_positions", length), unread.pop("factor")
         return DynamicNTKScalingRotaryEmbedding(head_size, rotary_dim, length, trained, base, is_neox, factor, dtype)
 
-    part: tuple[scaling.Scaling, float]
-    if kind == "proportional":  # The half pair more keeps the share from rounding down to one pair fewer.
+    if kind != "proportional":
+        part = _scaling_and_rows(kind, unread, length)
+    else:  # The half pair more keeps the share from rounding down to one pair fewer.
         share = min((rotary_dim // 2 + 0.5) / (head_size // 2), 1.0)
         part = scaling.Proportional(unread.pop("factor", 1.0), share), length
         rotary_dim = head_size
-    else:
-        part = _scaling_and_rows(kind, unread, length)
     layer = RotaryEmbedding(head_size, rotary_dim, length, base, is_neox, dtype, init_cache=False)
     layer._scaled = part
     layer._build_table()
@@ -227,8 +227,9 @@ def _scaling_and_rows(kind: str, unread: dict[str, Any], length: int) -> tuple[s
 def _yarn_options(unread: dict[str, Any], original: int, together: bool) -> dict[str, Any]:
     """With `together`, the two mscales count only if both are set."""
     options = _take(unread, *_YARN_KEYS)
-    if not unread.pop("apply_yarn_scaling", True):
-        options.setdefault("attention_factor", unread.pop("attn_factor", 1.0))
+    options["truncate"] = flag("truncate", unread.pop("truncate", True))
+    if not flag("apply_yarn_scaling", unread.pop("apply_yarn_scaling", True)) and "attention_factor" not in options:
+        options["attention_factor"] = unread.pop("attn_factor", 1.0)
     if unread.get("attn_factor", 1) != 1 and "attention_factor" not in options:  # It multiplies YaRN's own.
         mscales = {name: options[name] for name in ("mscale", "mscale_all_dim") if name in options}
         is_read = not together or (len(mscales) == 2 and all(mscales.values()))
