@@ -39,6 +39,18 @@ def test_an_int_moves_every_axis_and_a_tensor_each_its_own(device):
     assert_near(keys, rope(None, k, positions + delta + 7)[1])
 
 
+@pytest.mark.parametrize("batch", [1, 2, 3])
+def test_one_distance_for_each_sequence_can_move_every_axis(device, batch):
+    rope, k = Rope(8, axes=(0, 1, 1, 2)), randn(device, batch, 4, 2, 8, dtype=torch.float32)
+    positions, delta = torch.randint(99, (3, batch, 4), device=device), torch.randint(99, (3, batch, 1), device=device)
+    keys = rope(None, k, positions)[1]
+    with pytest.raises(ValueError, match=r"every axis alike, pass delta\[None, ...\]"):
+        rope.shift(keys, delta[0])
+    rope.shift(keys, delta[0][None, ...])
+    rope.shift(keys, delta)
+    assert_near(keys, rope(None, k, positions + delta[0] + delta)[1])
+
+
 @pytest.mark.parametrize("form", ["flat", "paged", "head-major pages"])
 @pytest.mark.parametrize("delta", [-9, [1, 2, 3, 4]], ids=str)
 def test_only_the_slots_move(device, form, delta):

@@ -171,7 +171,7 @@ class Rope(nn.Module):
             k_cache: Laid out like k, by `head_axis`. With `slots`: `[slots, heads, head_dim]` or
                 `[pages, page_size, heads, head_dim]`.
             delta: An int, which moves every axis. Or an integer tensor, shaped as `positions` would be for `slots`, or
-                for the cache's tokens; any axis may be 1, as in `[batch, 1]`.
+                for the cache's tokens; any axis may be 1, as in `[batch, 1]`, or `[1, batch, 1]` with `axes`.
             slots: The int32 or int64 slots that move. A negative one is skipped, and none may repeat.
         """
         if not isinstance(k_cache, Tensor):
@@ -344,6 +344,8 @@ def _describe_shift(geometry: tuple[Any, ...], head_axis: int, k_cache: Tensor, 
         call = call._replace(k=None, k_cache=k_cache, slots=slots)
     if delta.dim() == 0 and k_cache.dim() > 1:
         return call._replace(options=options._replace(axes=None), positions=delta.expand(call.token_shape()))
+    if options.axes is not None and delta.dim() > 1 and delta.shape[0] == 1:
+        return call._replace(positions=delta.expand(max(options.axes) + 1, *delta.shape[1:]))
     return call
 
 

@@ -20,10 +20,7 @@ class Scaling:
 
     # Whether it goes by a pair's place among frequencies that fall by a constant ratio, and not by its own frequency.
     _needs_ladder: ClassVar[bool] = False
-
-    @property
-    def _needs_length(self) -> bool:
-        return False
+    _needs_length: ClassVar[bool] = False
 
     def _for_length(self, seq_len: int) -> "Scaling":
         """The fixed scaling that holds for sequences of `seq_len` tokens."""
@@ -97,15 +94,12 @@ class DynamicNTK(Scaling):
     max_position_embeddings: int
     _: KW_ONLY
     doubling: bool = False
+    _needs_length = True
 
     def __post_init__(self) -> None:
         _store_numbers(self, "factor")
         _store_length(self, "max_position_embeddings")
         _check_flag(self, "doubling")
-
-    @property
-    def _needs_length(self) -> bool:
-        return True
 
     def _for_length(self, seq_len: int) -> Scaling:
         ratio = max(seq_len / self.max_position_embeddings, 1.0)
@@ -194,6 +188,7 @@ class LongRope(Scaling):
     attention_factor: float | None = None
     short_mscale: float | None = None
     long_mscale: float | None = None
+    _needs_length = True
 
     def __post_init__(self) -> None:
         _store_numbers(self, "factor")
@@ -211,10 +206,6 @@ class LongRope(Scaling):
                 f"LongRope: short_factor has {len(self.short_factor)} values and long_factor has "
                 f"{len(self.long_factor)}; both need one per pair"
             )
-
-    @property
-    def _needs_length(self) -> bool:
-        return True
 
     def _for_length(self, seq_len: int) -> Scaling:
         if seq_len > self.original_max_position_embeddings:

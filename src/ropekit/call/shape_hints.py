@@ -81,6 +81,8 @@ def for_no_positions(call: Call) -> str:
 
 def for_position_axes(call: Call, name: str) -> str:
     missing = len(call.token_shape()) + 1 - call.positions.dim()
+    if call.options.shift and missing > 0:
+        return f"; to move every axis alike, pass delta[{'None, ' * missing}...]"
     if missing < 1 or call.positions.dim() < 2:
         return ""
     return f"; if it is [n_axes, seq] and holds for the whole batch, pass {name}[:{', None' * missing}]"

@@ -280,8 +280,6 @@ def _check_norm(call: Call) -> None:
         return
     if options.stepwise:
         raise ValueError("rounding='stepwise' cannot be combined with norm; use rounding='single'")
-    if options.pairing == "two_tensors":
-        raise ValueError("pairs that span two tensors cannot be combined with norm")
     check_norm_numbers(options.eps, options.weight_offset)
 
 
@@ -332,8 +330,6 @@ def _check_destination(name: str, tensor: Any, scale_name: str, scale: Any, dtyp
 
 
 def _check_store(call: Call) -> None:
-    if call.k_cache is None:
-        raise ValueError("store needs k, k_cache and slots, but k_cache is None")
     if call.v is not None and call.v_cache is None:
         raise ValueError("store needs both v and v_cache, or neither")
     tokens = call.token_shape()
