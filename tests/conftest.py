@@ -44,6 +44,10 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # Triton would report its objects as leaked.
+
+
 def pytest_collection_modifyitems(items):
     if GPU:  # Of many workers, most would otherwise wait at the end for a few long tests.
         items.sort(key=lambda item: not {"torch_ops", "backends", "test_wheel.py"} & {*item.path.parts[-2:]})

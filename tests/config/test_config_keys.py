@@ -351,3 +351,20 @@ def test_a_layer_type_that_does_not_rotate_is_refused(config, rotating, still):
     assert read_config(config, layer_type=rotating).arguments == read_config(config).arguments
     with pytest.raises(ValueError, match=f"only for .*{rotating}.*: its {still} layers do not rotate"):
         read_config(config, layer_type=still)
+
+
+@pytest.mark.parametrize(
+    "keys",
+    [
+        {"attn_cfg": {"rotary_emb_base": 500_000}},
+        {"self_attention": {"rope_theta": 500_000}},
+        {"rotary_emb_dim": 0},
+        {"rotary_emb_fraction": 0.0},
+    ],
+    ids=str,
+)
+def test_attentions_own_settings_and_a_width_of_nothing_are_not_passed_over(keys):
+    config = {"model_type": "llama", "hidden_size": 64, "num_attention_heads": 2, "rope_theta": 10_000}
+    assert Rope.from_config(config | {"attn_cfg": {"causal": True}}).rotary_dim == 32
+    with pytest.raises(ValueError, match=r"rotary|rope_theta"):
+        Rope.from_config(config | keys)

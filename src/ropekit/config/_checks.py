@@ -30,6 +30,7 @@ _HARMLESS = re.compile(
     r"|position ids?\b|pos (weight|skipping)|nope (head )?dim|alibi bias max"
     r"|precision|fp32|float32|dtype|fus(e|ion)|flash|cache"  # how the rotation is computed
 )
+_ATTENTION = re.compile(r"(self )?(attn|attention)( (config|cfg|args|kwargs|params|parameters|settings))?")
 # Flags that change nothing when true. Any other changes nothing when false.
 _SWITCH = re.compile(
     r"((use|apply|enable|add|has|with) )?(rope|rotary|pos)( pos\w*)?( (emb|enc)\w*)?( enabled)?"
@@ -109,8 +110,8 @@ def _levels(model: Model) -> Iterator[tuple[str, Config, bool]]:
     """Each object of the config, with words for its place and whether the usual keys are read there."""
     yield "", model.config, True
     yield from ((" in per_layer_config", keys, True) for keys in model.config.get("per_layer_config", {}).values())
-    for name in ("attn_config", "attention_config"):
-        if isinstance(keys := model.config.get(name), dict):
+    for name, keys in model.config.items():
+        if isinstance(keys, dict) and _ATTENTION.fullmatch(_words(name)):
             yield f" in {name}", keys, False
     yield from ((place, keys, False) for place, keys in model.unread)
 
@@ -152,4 +153,5 @@ def _changes_nothing(key: str, value: object, arguments: Config) -> bool:
         return value in (False, [], {})
     usual = {"theta|base|const": arguments["base"], "(dim|emb)$": arguments["rotary_dim"]}
     usual["scal|factor|ratio|pct|percent"] = 1
-    return value == 0 or any(re.search(pattern, words) and value == same for pattern, same in usual.items())
+    is_off = value == 0 and not re.match("(rope|rotary)( emb)? (dim|pct|percent|fraction)", words)  # Then none rotates.
+    return is_off or any(re.search(pattern, words) and value == same for pattern, same in usual.items())
