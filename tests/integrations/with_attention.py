@@ -158,6 +158,11 @@ def test_tokens_without_a_slot_are_not_stored(config, build, slots):
     assert_fuses(config, build(), slots=slots)
 
 
+def test_a_server_may_be_allowed_more_positions_than_its_table_has(config, build, monkeypatch):
+    monkeypatch.setattr(config.model_config, "max_model_len", 10**6)  # as with VLLM_ALLOW_LONG_MAX_MODEL_LEN
+    assert_fuses(config, build())
+
+
 def test_a_run_without_a_cache_gives_attentions_result(config, build):
     module = build()
     theirs = step(config, module, slots=None, pages=0)
@@ -192,6 +197,16 @@ def test_the_launch_takes_in_a_plain_projection(config, build, monkeypatch, proj
         monkeypatch.setattr(F, "linear", lambda x, w, b: (matmuls.append(len(w)), linear(x, w, b))[1])
         assert_close(step(config, module), theirs, atol=0.01, rtol=0.01)
     assert matmuls == [256, HIDDEN][projects:]
+
+
+def test_a_weight_that_is_later_stored_by_columns_is_not_misread(config, build):
+    module = build(dtype=torch.float16)
+    with ropekit.use_backend("triton"):
+        fuse(config, module)
+        weight = module.qkv_proj.weight
+        weight.data = weight.data.T.contiguous().T
+        with pytest.raises(ValueError, match="ROPEKIT_VLLM_PROJECTION=0"):
+            step(config, module)
 
 
 def test_a_projection_of_another_kind_runs_as_it_is(config, build):

@@ -16,7 +16,7 @@ from ...proof.samples import Like
 from . import private
 from .forward import Fusion, Variant
 
-_PAGE_SIZE, _FEW_TOKENS = 16, 3
+_PAGE_SIZE, _FEW_TOKENS, _FEWEST_POSITIONS = 16, 3, 2048
 
 
 class _Attended(Exception):
@@ -46,7 +46,9 @@ def _seen_by_attention(
         if type(form) is not Like:
             return tuple(map(sample, form)) if type(form) is tuple else form
         if form.dtype == torch.int64:
-            length = config.model_config.max_model_len
+            # A server may be allowed more positions than its tables have, and a read past them would stop a GPU.
+            rows = getattr(config.model_config.hf_text_config, "max_position_embeddings", None) or _FEWEST_POSITIONS
+            length = min(config.model_config.max_model_len, rows)
             return torch.randint(length, form.shape(tokens), generator=generator, device="cpu").to(device)
         return torch.randn(form.shape(tokens), generator=generator, dtype=form.dtype, device="cpu").to(device)
 

@@ -106,6 +106,8 @@ def _describe(settings: Settings, q: Tensor, k: Any, v: Any, q_scale: Any, cache
     if len(tensors) == len(settings.names):
         return call
     hidden, matrix, bias = tensors[-3:]
+    if not matrix.is_contiguous():  # The kernel would read it by rows all the same.
+        raise ValueError("a qkv weight is no longer contiguous, as it was when loaded: set ROPEKIT_VLLM_PROJECTION=0")
     biases = [None if bias is None else cut.of(bias) for cut in settings.cuts]
     return projecting(call, hidden.flatten(0, -2), [cut.of(matrix) for cut in settings.cuts], biases, packed=True)
 

@@ -181,7 +181,6 @@ def scales(layer: Any, is_latent: bool) -> tuple[Tensor | None, ...]:
 
 
 class Linear(NamedTuple):
-    inputs: int
     outputs: int  # on this rank
     returns_pair: bool  # the result, then None
     is_plain: bool  # whether all that it does is `F.linear(x, weight, bias)`
@@ -201,4 +200,4 @@ def as_linear(module: nn.Module) -> Linear | None:
         and not _find("envs").VLLM_BATCH_INVARIANT
     )
     outputs = layer.output_size_per_partition if is_shard else layer.output_size
-    return Linear(layer.input_size, outputs, layer.return_bias, is_plain)
+    return Linear(outputs, layer.return_bias, is_plain)
