@@ -9,7 +9,7 @@ import weakref
 import pytest
 import torch
 from torch import nn
-from watching import kernel_calls
+from watching import compiled_graphs, kernel_calls
 
 import ropekit
 from ropekit.torch_ops import joining, projection
@@ -170,3 +170,46 @@ def test_compiled_code_runs_the_one_matmul_and_follows_a_change():
             CHANGES["new data"](*layers_of(model))
         with pytest.warns(ropekit.SlowPathWarning, match="do not lie side by side"):
             torch.testing.assert_close(compiled(ids, use_cache=False).logits, stock(ids).logits, **CLOSE)
+
+
+def rotated(x, cos, sin):
+    first, second = x.unflatten(-1, (-1, 8)).chunk(2, -1)
+    return torch.cat([first * cos - second * sin, second * cos + first * sin], -1)
+
+
+class TwoStreams(nn.Module):
+    """As in Qwen-Image, where the picture and the text have layers of their own."""
+
+    def __init__(self):
+        super().__init__()
+        self.layers = nn.ModuleList([nn.Linear(16, 16) for _ in range(6)])
+
+    def forward(self, x, y, cos, sin):
+        q, k, v, a, b, c = [layer(each) for layer, each in zip(self.layers, (x, x, x, y, y, y))]  # noqa: B905
+        return rotated(q, cos, sin), rotated(k, cos, sin), v, rotated(a, cos, sin), rotated(b, cos, sin), c
+
+
+def stream_inputs():
+    return [torch.randn(5, *shape, device=DEVICE) for shape in ((16,), (16,), (1, 4), (1, 4))]
+
+
+@torch.no_grad()
+def test_the_layers_of_each_input_are_joined():
+    (stock, patched), inputs = pair(TwoStreams().to(DEVICE), fuse_projection=True), stream_inputs()
+    torch.testing.assert_close(patched(*inputs), stock(*inputs), **CLOSE)
+    assert matmuls(lambda: patched(*inputs)) == 2
+
+
+@pytest.mark.parametrize(("most", "joins"), [(64, True), (4096, False), (None, False)])
+@torch.no_grad()
+def test_a_compiled_length_may_have_any_range_or_no_known_value(most, joins):
+    (stock, patched), inputs = pair(TwoStreams().to(DEVICE), fuse_projection=True), stream_inputs()
+    for each in inputs:
+        if most:
+            torch._dynamo.mark_dynamic(each, 0, min=2, max=most)
+        else:
+            torch._dynamo.decorators.mark_unbacked(each, 0)
+    backend, graphs = compiled_graphs()
+    compiled = torch.compile(patched, backend=backend, fullgraph=True)
+    torch.testing.assert_close(compiled(*inputs), stock(*inputs), **CLOSE)
+    assert ("ropekit.joined_linear.default" in graphs[0]) == joins

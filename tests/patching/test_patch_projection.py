@@ -60,6 +60,15 @@ def test_without_fuse_norm_modules_that_have_a_norm_are_left_out():
     assert not report.projected and report.unfused[LAYERS[0]].startswith("not projected")
 
 
+def test_a_layer_whose_k_is_also_its_v_is_not_reported_as_projected():
+    model = tiny_model("gemma4_text", attention_k_eq_v=True, num_global_key_value_heads=1)
+    report = ropekit.patch(model, fuse_projection=True)
+    with torch.no_grad(), always_projecting(), kernel_calls() as calls:
+        model(IDS, use_cache=False)
+    assert calls == ["projected norm", "norm"]
+    assert report.projected == ["layers.0.self_attn"] and "not three results" in report.unfused["layers.1.self_attn"]
+
+
 class Doubling(nn.Linear):
     def forward(self, x):
         return 2 * super().forward(x).relu()

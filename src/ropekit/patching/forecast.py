@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 
 from ..proof import allowed
@@ -23,7 +23,7 @@ class Forecast:
     fused: bool = False
     projected: bool = False
     refusal: str = ""
-    layers: list[list[Node]] = field(default_factory=list)  # for each path that projects, its linear steps
+    layers: list[list[Node]] = field(default_factory=list)  # for each projection on each path, its linear steps
     # Where a rotation has no norm: the inputs that it reads, and steps that come between it and a norm.
     bare_inputs: list[Node] = field(default_factory=list)
     in_the_way: list[Node] = field(default_factory=list)
@@ -37,7 +37,7 @@ def forecast(paths: Iterable[Traced], options: PatchOptions) -> Forecast:
     for tracer, path in paths:
         found.called += tracer.called
         found.untraced += tracer.untraced
-        linears: list[tuple[Node, Node]] = []
+        chains: list[list[Node]] = []  # from each rotation, or its norm, back to a linear layer
         candidates = _distinct(outlines(path), path)
         rotated = {node for each in candidates for node in followers(path, each.total)}
         for outline in candidates:
@@ -54,8 +54,8 @@ def forecast(paths: Iterable[Traced], options: PatchOptions) -> Forecast:
                 _look_for_norm(outline.origins[0], found)
             chain = origins(before.x) if before else outline.origins
             if chain[-1].op == "linear" and not any(each.op in allowed.COPIES for each in chain):
-                linears.append((outline.origins[0], chain[-1]))
-        if options.fuse_projection and (projections := _projections(linears, rotated, path)):
+                chains.append(chain)
+        for projections in _projections(chains, rotated, path) if options.fuse_projection else ():
             found.projected = True
             found.steps += projections
             found.layers.append([node for node in projections if node.op == "linear"])
@@ -132,13 +132,14 @@ def _look_for_norm(x: Node, found: Forecast) -> None:
         found.in_the_way += [views_between(x, lambda _: False)[0]]
 
 
-def _projections(linears: list[tuple[Node, Node]], rotated: set[Node], path: Path) -> list[Node]:
-    """The steps from one input to a q, a k and a third part. q's and k's layers come first, as one matmul has them."""
-    for x, first in linears:
+def _projections(chains: list[list[Node]], rotated: set[Node], path: Path) -> Iterator[list[Node]]:
+    """The steps from each input to a q, a k and a third part. q's and k's layers come first, as in one matmul."""
+    rotating = {chain[-1] for chain in chains}
+    whole = {chain[-1] for chain in chains if all(node.op in _VIEWS for node in chain[:-1])}  # These hold no third.
+    for *_, first in chains:
         siblings = [node for node in path.nodes if node.op == "linear" and equal(node.args[0], first.args[0])]
-        if any(other is not x and linear in siblings for other, linear in linears):
-            rotating = {linear for _, linear in linears}
-            if any(node not in rotating or is_needed(node, path, rotated) for node in siblings):
-                steps = [node for node in path.nodes if origins(node)[-1] in siblings]
-                return sorted(steps, key=lambda node: node not in rotating)
-    return []
+        if len({chain[0] for chain in chains if chain[-1] in siblings}) > 1 and any(
+            node not in whole and is_needed(node, path, rotated) for node in siblings
+        ):
+            steps = [node for node in path.nodes if origins(node)[-1] in siblings]
+            yield sorted(steps, key=lambda node: node not in rotating)

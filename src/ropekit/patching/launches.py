@@ -132,10 +132,8 @@ def as_result(node: Node, match: Match, record: Record) -> Node:
     if not same(shape, record[match.rotation.x].shape):
         node = Node("reshape", "reshape", (node, shape))
     node = viewed(node, match.views_after, record)
-    return Node("restride", _in_order, (node, tuple(order))) if (order := _order(wanted)) else _contiguous(node)
-
-
-def _contiguous(node: Node) -> Node:
+    if order := _order(wanted):
+        return Node("restride", _in_order, (node, tuple(order)))
     return Node("contiguous", "contiguous", (node,))
 
 

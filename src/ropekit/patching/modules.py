@@ -124,7 +124,7 @@ def _add(report: PatchReport, name: str, findings: Findings, options: PatchOptio
         report.unfused[name] = reason
 
 
-_NOT_PROJECTED = "q, k and v do not come from `nn.Linear`s of one input, with only views and a fused norm between"
+_NOT_PROJECTED = "q, k and v are not three results of `nn.Linear`s on one input, with only views and a fused norm after"
 
 
 def _proof_for(module: nn.Module, options: PatchOptions, may_search: bool = True) -> _Proof | None:

@@ -13,7 +13,7 @@ from ..call.description import Call
 from ..proof import Refused, allowed, rows
 from ..proof.graph import Node, Path, equal
 from ..proof.outline import origins
-from ..proof.record import Meta, Record, holds, same
+from ..proof.record import Meta, Record, at_most, holds, same
 from ..proof.rotations import is_needed
 from ..torch_ops.projection import Cut, joined_token_limit, project, project_joined, token_limit
 from . import launches
@@ -94,7 +94,7 @@ def replacements(launch: Launch, path: Path, record: Record, inputs: dict[str, A
         cuts = tuple([c._replace(first=c.first + starts[each.linear]) for c, each in zip(cuts, (q, k, v), strict=True)])
     else:
         linears = [q.linear, k.linear, v.linear]
-    if not most or not tokens <= most or same(tokens, 0) or not same(record[x].strides[-1], 1):
+    if not most or not at_most(tokens, most) or same(tokens, 0) or not same(record[x].strides[-1], 1):
         return {}
 
     rotation = launch.settings._replace(options=options._replace(head_axis=-2))

@@ -28,6 +28,8 @@ from .report import warn_unfused
 from .segment import PatchOptions, Segment
 
 _OUTPUTS, _VALUE = "_ropekit_outputs", "_ropekit_value"
+_CHANGED = "a patched model has changed since its last uncompiled call; patch again"
+_CHANGED_BY_CALL = "a submodule changed what the next steps read, so it is called again; patch with fuse_norm=False"
 _copies: weakref.WeakValueDictionary[Any, FunctionType] = weakref.WeakValueDictionary()
 
 
@@ -60,12 +62,12 @@ class Editor:
         sources = [*dict.fromkeys(node.target for each in paths for node in each.path.nodes if node.op == "input")]
         fused = {id(each.path) for each in paths if forecast([each], options).fused}
         segment = Segment([each.path for each in paths], sources, options, fused).shared()
-        lines = checking(guards.checks, f"{names.of(_changed)}()")
+        lines = checking(guards.checks, f"{names.of(warn_unfused)}({_CHANGED!r})")
         for place, step in enumerate(prelude):
             value = step.target if step.op == "input" else names.call(step, {n: n.target for n in step.operands})
             lines.append(f"p{place} = {value}")
             if checks := [check for check, stages in guards.checks.items() if place + 1 in stages]:
-                lines += checking(checks, f"{names.of(_changed_by_call)}()")
+                lines += checking(checks, f"{names.of(warn_unfused)}({_CHANGED_BY_CALL!r})")
         lines.append(f"return {names.of(segment)}.run({', '.join(sources)})")
         self.replace(block, statements, outputs, lines, names)
 
@@ -186,11 +188,3 @@ def _redirection(function: FunctionType, copy: Callable[..., Any]) -> Callable[.
         return callee(*args, **kwargs)
 
     return _redirections.setdefault(id(copy), call)
-
-
-def _changed_by_call() -> None:
-    warn_unfused("a submodule changed what the next steps read, so it is called again; patch with fuse_norm=False")
-
-
-def _changed() -> None:
-    warn_unfused("a patched model has changed since its last uncompiled call; patch again")

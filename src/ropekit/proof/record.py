@@ -108,6 +108,13 @@ def same(a: Any, b: Any) -> bool:
     return statically_known_true(answer)
 
 
+def at_most(size: Any, most: int) -> bool:
+    """Compiled code then guards on the answer, unless the size has a bound: a declared range must not be split."""
+    from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
+
+    return (statically_known_true if statically_known_true(size <= 2**62) else guard_or_false)(size <= most)
+
+
 def holds(wide: torch.dtype, narrow: torch.dtype) -> bool:
     """Whether the cast loses nothing."""
     return wide in FLOATS and narrow in FLOATS and (wide == narrow or wide.itemsize > narrow.itemsize)

@@ -17,8 +17,8 @@ from .operators import LIBRARY
 _ROWS_FROM_HERE = "_ropekit_rows"  # on each weight's storage: its rows, and those of the weights after it
 _ALIGNMENT = 16  # bytes, which compiled code counts on
 _APART = (
-    "q, k and v take a matmul each, which is slower: their weights do not lie side by side. Drop any tensors that "
-    "share their memory, such as a state dict, and call ropekit.patch(model, fuse_projection=True) again"
+    "q, k and v take a matmul each, which is slower: their weights do not lie side by side. Calling "
+    "ropekit.patch(model, fuse_projection=True) again moves any parameters that are not tied or held by a state dict"
 )
 
 
@@ -58,13 +58,8 @@ def joined(tensors: Sequence[Tensor | None]) -> Tensor | None:
     return rows[:count] if count <= rows.shape[0] else None
 
 
-def linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Tensor:
-    """The layers' results side by side: `[tokens..., their widths' sum]`."""
-    return torch.ops.ropekit.joined_linear.default(x, weights, biases)
-
-
 def _linear(x: Tensor, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> Tensor:
-    """Compiled code cannot guard where its inputs lie, so each call looks."""
+    """The layers' results side by side. Compiled code cannot guard where its inputs lie, so each call looks."""
     weight, bias = joined(weights), joined(biases)
     if weight is not None and (bias is not None or all([each is None for each in biases])):
         return F.linear(x, weight, bias).contiguous()
@@ -81,3 +76,4 @@ LIBRARY.define(
 )
 LIBRARY.impl("joined_linear", _linear, "CompositeExplicitAutograd")
 torch.library.register_fake("ropekit::joined_linear", _fake_linear, lib=LIBRARY)
+linear = torch.ops.ropekit.joined_linear.default
