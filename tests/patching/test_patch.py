@@ -206,6 +206,8 @@ def test_export(strict):
     shapes = {"input_ids": {1: torch.export.Dim.DYNAMIC}, "use_cache": None}
     program = torch.export.export(patched, (IDS,), {"use_cache": False}, dynamic_shapes=shapes, strict=strict)
     assert "ropekit.rotate" in program.graph_module.code and "aten.neg" not in program.graph_module.code
+    torch.export.save(program, saved := io.BytesIO())
+    program = torch.export.load(io.BytesIO(saved.getvalue()))
     for ids in (IDS, IDS[:, :4].contiguous()):
         assert torch.equal(program.module()(ids, use_cache=False).logits, patched(ids, use_cache=False).logits)
 

@@ -169,8 +169,8 @@ def _unseen() -> Iterator[None]:
     """An export would keep these steps, and checkpointing compares a first call with one that has none."""
     caches = torch.is_autocast_cache_enabled()
     torch.set_autocast_cache_enabled(False)  # It would keep a weight's cast, without a gradient, for the real run.
-    try:
-        with torch.no_grad(), private.modes_off():
+    try:  # An export would keep a switch of the gradient mode too, and could then not be loaded.
+        with contextlib.nullcontext() if torch.compiler.is_exporting() else torch.no_grad(), private.modes_off():
             yield
     finally:
         torch.set_autocast_cache_enabled(caches)
