@@ -39,20 +39,28 @@ def compiling() -> contextlib.AbstractContextManager[None]:
     return _locked(fcntl.LOCK_SH)
 
 
-def act_as_sm_80() -> None:
-    """For the rest of this process, a later card runs ropekit's code for Ampere, from its PTX. cuBLAS stays its own."""
-    from ropekit.backends import waves
+def launch_code_for_sm_80() -> None:
+    """For the rest of this process, a later card runs ropekit's code for Ampere, from its PTX. Tests use this too."""
     from ropekit.backends.triton import compiler, launch
 
     def for_the_driver_to_assemble(*arguments: Any) -> Any:
         compiled = compiler.compile_program(*arguments)
+        assert ".target sm_80" in compiled.asm["ptx"]
         compiled.kernel = compiled.asm["cubin"] = compiled.asm["ptx"].encode()
         return compiled
 
-    waves.MIN_CORES = 10**6
-    waves.hopper_cores.cache_clear()
-    compiler.target_of = launch.target_of = lambda device: compiler.GPUTarget("cuda", 80, 32)
+    launch.target_of = lambda device: compiler.GPUTarget("cuda", 80, 32)
     launch.compile_program = for_the_driver_to_assemble
+
+
+def act_as_sm_80() -> None:
+    """That, in compiled graphs too, and with no projection kernel. cuBLAS stays the card's own."""
+    from ropekit.backends import waves
+    from ropekit.backends.triton import compiler, launch
+
+    launch_code_for_sm_80()
+    compiler.target_of, waves.MIN_CORES = launch.target_of, 10**6
+    waves.hopper_cores.cache_clear()
 
 
 def parser(description: str | None) -> argparse.ArgumentParser:

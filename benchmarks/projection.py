@@ -109,8 +109,7 @@ class Problem:
         cuts = tuple(
             projection.Cut(len(w) // head_dim, head_dim, n, head_dim) for w, n in zip(weights, firsts, strict=True)
         )
-        function = projection.project_joined if is_joined else projection.project
-        return function(self.hidden, weights, biases, cuts, describe, settings, self.rotation)
+        return projection.project(self.hidden, weights, biases, cuts, describe, settings, self.rotation, is_joined)
 
     def check(self, call: Callable[[int], Any]) -> None:
         exact = F.linear(self.hidden.float(), self.weights[0].float(), None if self.bias is None else self.bias.float())

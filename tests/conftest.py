@@ -1,6 +1,7 @@
 import gc
 import importlib.util
 import os
+import runpy
 import sys
 import warnings
 from unittest import mock
@@ -24,18 +25,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if not config.getoption("--as-sm-80"):
-        return
-    from ropekit.backends.triton import compiler, launch
-
-    def for_the_driver_to_assemble(*arguments):
-        compiled = compiler.compile_program(*arguments)
-        assert ".target sm_80" in compiled.asm["ptx"]
-        compiled.kernel = compiled.asm["cubin"] = compiled.asm["ptx"].encode()
-        return compiled
-
-    launch.target_of = lambda device: compiler.GPUTarget("cuda", 80, 32)
-    launch.compile_program = for_the_driver_to_assemble
+    if config.getoption("--as-sm-80"):
+        runpy.run_path(str(config.rootpath / "benchmarks" / "harness.py"))["launch_code_for_sm_80"]()
 
 
 def pytest_collection_finish():

@@ -21,21 +21,20 @@ def kernel_calls():
     """Lists each call that a patched model completes in ropekit: "plain" or "norm", after "projected " or "joined "."""
     calls = []
 
-    def counting(function, prefix, settings_of):
+    def counting(function, prefix_of, settings_of):
         def counted(*arguments):
             results = function(*arguments)
-            calls.append(prefix + ("norm" if settings_of(arguments).options.has_norm() else "plain"))
+            calls.append(prefix_of(arguments) + ("norm" if settings_of(arguments).options.has_norm() else "plain"))
             return results
 
         return counted
 
-    projecting = {
-        name: counting(getattr(projections, name), prefix, lambda given: given[5][0].rotation)
-        for name, prefix in (("project", "projected "), ("project_joined", "joined "))
-    }
+    project = counting(
+        projections.project, lambda given: "joined " if given[7] else "projected ", lambda given: given[5][0].rotation
+    )
     with (
-        mock.patch.object(launches, "run", counting(launches.run, "", lambda given: given[1][0])),
-        mock.patch.multiple(projections, **projecting),
+        mock.patch.object(launches, "run", counting(launches.run, lambda _: "", lambda given: given[1][0])),
+        mock.patch.object(projections, "project", project),
     ):
         yield calls
 

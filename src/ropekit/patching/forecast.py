@@ -21,7 +21,6 @@ _VIEWS = allowed.RESHAPES | allowed.PERMUTES | allowed.CASTS
 class Forecast:
     steps: list[Node] = field(default_factory=list)  # that launches take in
     fused: bool = False
-    projected: bool = False
     refusal: str = ""
     layers: list[list[Node]] = field(default_factory=list)  # for each projection on each path, its linear steps
     # Where a rotation has no norm: the inputs that it reads, and steps that come between it and a norm.
@@ -30,6 +29,10 @@ class Forecast:
     called: list[str] = field(default_factory=list)  # functions' names
     untraced: list[str] = field(default_factory=list)  # why each submodule is only called
     absorbed: set[str] = field(default_factory=set)  # the sources of submodules that hold a rotation's step
+
+    @property
+    def projected(self) -> bool:
+        return bool(self.layers)
 
 
 def forecast(paths: Iterable[Traced], options: PatchOptions) -> Forecast:
@@ -56,7 +59,6 @@ def forecast(paths: Iterable[Traced], options: PatchOptions) -> Forecast:
             if chain[-1].op == "linear" and not any(each.op in allowed.COPIES for each in chain):
                 chains.append(chain)
         for projections in _projections(chains, rotated, path) if options.fuse_projection else ():
-            found.projected = True
             found.steps += projections
             found.layers.append([node for node in projections if node.op == "linear"])
     return found
@@ -136,8 +138,9 @@ def _projections(chains: list[list[Node]], rotated: set[Node], path: Path) -> It
     """The steps from each input to a q, a k and a third part. q's and k's layers come first, as in one matmul."""
     rotating = {chain[-1] for chain in chains}
     whole = {chain[-1] for chain in chains if all(node.op in _VIEWS for node in chain[:-1])}  # These hold no third.
-    for *_, first in chains:
-        siblings = [node for node in path.nodes if node.op == "linear" and equal(node.args[0], first.args[0])]
+    linears = [node for node in path.nodes if node.op == "linear"]
+    groups = [tuple([node for node in linears if equal(node.args[0], chain[-1].args[0])]) for chain in chains]
+    for siblings in dict.fromkeys(groups):
         if len({chain[0] for chain in chains if chain[-1] in siblings}) > 1 and any(
             node not in whole and is_needed(node, path, rotated) for node in siblings
         ):

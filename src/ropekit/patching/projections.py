@@ -15,7 +15,7 @@ from ..proof.graph import Node, Path, equal
 from ..proof.outline import origins
 from ..proof.record import Meta, Record, at_most, holds, same
 from ..proof.rotations import is_needed
-from ..torch_ops.projection import Cut, joined_token_limit, project, project_joined, token_limit
+from ..torch_ops.projection import Cut, joined_token_limit, project, token_limit
 from . import launches
 from .launches import Launch, Settings
 
@@ -83,9 +83,10 @@ def replacements(launch: Launch, path: Path, record: Record, inputs: dict[str, A
     if any(side.head_axis not in (None, head_axis) for side in launch.sides):
         return {}
     linears = [*dict.fromkeys([*sorted((q.linear, k.linear), key=path.nodes.index), v.linear])]
-    if any(each is not None and each.op != "input" for each in _parameters(linears)):
+    parameters = _parameters(linears)
+    if any(each is not None and each.op != "input" for each in parameters):
         return {}
-    given = [each and inputs[each.target] for each in _parameters(linears)]
+    given = [each and inputs[each.target] for each in parameters]
     weights, biases, tokens = given[: len(linears)], given[len(linears) :], math.prod(record[x].shape[:-1])
     most = token_limit(record[x].dtype, weights, biases, cuts[0].head_dim, packed=len(linears) == 1)
     if is_joined := not most:
@@ -93,13 +94,13 @@ def replacements(launch: Launch, path: Path, record: Record, inputs: dict[str, A
         starts = dict(zip(linears, itertools.accumulate([0, *[each.shape[0] for each in weights]]), strict=False))
         cuts = tuple([c._replace(first=c.first + starts[each.linear]) for c, each in zip(cuts, (q, k, v), strict=True)])
     else:
-        linears = [q.linear, k.linear, v.linear]
+        parameters = _parameters([q.linear, k.linear, v.linear])
     if not most or not at_most(tokens, most) or same(tokens, 0) or not same(record[x].strides[-1], 1):
         return {}
 
     rotation = launch.settings._replace(options=options._replace(head_axis=-2))
-    settings = _Projection(rotation, cuts, head_axis, is_joined, len(linears))
-    results = Node("launch", _project, (settings, x, *_parameters(linears), *launch.operands()))
+    settings = _Projection(rotation, cuts, head_axis, is_joined, len(parameters) // 2)
+    results = Node("launch", _project, (settings, x, *parameters, *launch.operands()))
     found = {}
     for place, columns in enumerate((q, k, v)):
         node = Node("getitem", operator.getitem, (results, place))
@@ -152,8 +153,9 @@ class _Projection(NamedTuple):
 
 
 def _project(settings: _Projection, x: Tensor, *tensors: Any) -> list[Tensor]:
-    function, n = project_joined if settings.is_joined else project, settings.layers
-    return function(x, tensors[:n], tensors[n : 2 * n], settings.cuts, _describe, (settings,), tensors[2 * n :])
+    n = settings.layers
+    weights, biases, others = tensors[:n], tensors[n : 2 * n], tensors[2 * n :]
+    return project(x, weights, biases, settings.cuts, _describe, (settings,), others, settings.is_joined)
 
 
 def _describe(settings: _Projection, *tensors: Any) -> Call:

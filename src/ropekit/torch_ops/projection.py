@@ -45,15 +45,18 @@ def project(
     describe: Describe,
     settings: tuple[object, ...],
     tensors: Sequence[Tensor | None],
+    joined: bool = False,
 ) -> list[Tensor]:
     """In one launch: new, dense q, k and v, `[tokens..., heads, head_dim]`, from x, `[tokens..., hidden]`.
 
     There is a weight, a bias and a cut for each of the three. `describe(*settings, q, k, *tensors)` is the rotation of
-    the projected q and k.
+    the projected q and k. With `joined`, one matmul of PyTorch's comes before the launch: each layer then stands once,
+    and the cuts count all their rows.
     """
     tokens = x.shape[:-1]
     q, k, v = results = [x.new_empty(*tokens, cut.heads, cut.head_dim) for cut in cuts]
-    run(_in_place, (describe, settings, cuts), (x, *weights, *biases, v, q, k, *tensors))
+    sources = (joining.linear(x, weights, biases),) if joined else (x, *weights, *biases)
+    run(_after_matmul if joined else _in_place, (describe, settings, cuts), (*sources, v, q, k, *tensors))
     return results
 
 
@@ -62,22 +65,6 @@ def _in_place(describe: Describe, settings: tuple[Any, ...], cuts: tuple[Cut, ..
     parts: Any = [each if each is None else cut.of(each) for cut, each in zip(cuts * 2, tensors, strict=False)]
     call = call._replace(options=call.options._replace(inplace=True), v=v, v_out=v)
     return projecting(call, x, parts[:3], parts[3:], packed=tensors[0] is tensors[1] is tensors[2])
-
-
-def project_joined(
-    x: Tensor,
-    weights: Sequence[Tensor],
-    biases: Sequence[Tensor | None],
-    cuts: tuple[Cut, ...],
-    describe: Describe,
-    settings: tuple[object, ...],
-    tensors: Sequence[Tensor | None],
-) -> list[Tensor]:
-    """The same from one matmul of PyTorch's and a launch. Each layer stands once, and the cuts count all their rows."""
-    tokens = x.shape[:-1]
-    q, k, v = results = [x.new_empty(*tokens, cut.heads, cut.head_dim) for cut in cuts]
-    run(_after_matmul, (describe, settings, cuts), (joining.linear(x, weights, biases), v, q, k, *tensors))
-    return results
 
 
 def _after_matmul(describe: Describe, settings: tuple[object, ...], cuts: tuple[Cut, ...], *tensors: Any) -> Call:
@@ -101,7 +88,7 @@ def token_limit(
 
 
 def joined_token_limit(dtype: torch.dtype, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> int:
-    """The same for `project_joined`. Past it, each matmul fills a card by itself, and v's copy would be a loss."""
+    """The same with `joined`. Past it, each matmul fills a card by itself, and v's copy would be a loss."""
     is_alike = len({bias is None for bias in biases}) == 1
     if len(weights) < 2 or not is_alike or not is_for_joining(weights[0]) or not _are_plain(dtype, weights, biases):
         return 0
