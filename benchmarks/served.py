@@ -35,8 +35,13 @@ class Served:
         (self.model,) = [torch.nn.Module()] if is_apart else self.llm.apply_model(lambda model: model)
         # Dummy weights are so small that the output would not depend on the rotation.
         torch.manual_seed(0)
-        for _, parameter in sorted(self.model.named_parameters()):
-            parameter.data.normal_(*((1, 0.1) if parameter.dim() == 1 else (0, 0.02)))
+        for name, parameter in sorted(self.model.named_parameters()):
+            if parameter.element_size() == 1:
+                parameter.data.copy_(64 * torch.randn_like(parameter, dtype=torch.bfloat16))
+            elif "weight_scale" in name:
+                parameter.data.normal_(1, 0.1).mul_(0.02 / 64)
+            else:
+                parameter.data.normal_(*((1, 0.1) if parameter.dim() == 1 else (0, 0.02)))
 
         self.graph: Any = None  # the last that the engine replayed
         replay = torch.cuda.CUDAGraph.replay

@@ -55,6 +55,7 @@ def _config(model_type: str, layers: int, hidden: int, mlp: int, heads: int, hea
 
 
 _SMALL = _config("qwen3", 28, 1024, 3072, 16, 128, 151936)
+_LARGE = _config("qwen3", 36, 4096, 12288, 32, 128, 151936)
 # Gemma 4 E4B's attention, without its per-layer embeddings.
 _GEMMA = _config("gemma4", 24, 2560, 10240, 8, 256, 32768) | {"model_type": "gemma4_text", "num_key_value_heads": 2}
 _GEMMA |= {"global_head_dim": 512, "hidden_size_per_layer_input": 0}
@@ -67,7 +68,8 @@ MODELS = {
     "Qwen3-0.6B": (_SMALL, {}),
     "Qwen3-0.6B-fp8": (_SMALL, {"kv_cache_dtype": "fp8"}),
     "Llama-3.2-1B": (_config("llama", 16, 2048, 8192, 32, 64, 128256), {}),
-    "Qwen3-8B": (_config("qwen3", 36, 4096, 12288, 32, 128, 151936), {}),
+    "Qwen3-8B": (_LARGE, {}),
+    **{f"Qwen3-8B-fp8-{by}": (_LARGE, {"quantization": f"fp8_per_{by}"}) for by in ("channel", "block", "tensor")},
     "Gemma-4": (_GEMMA, {"attention_config": {"backend": "TRITON_ATTN"}}),
     "MLA": (_MLA, {}),
     "Qwen3-0.6B-apart": (_SMALL, {"apart": True}),  # The engine has a process of its own, as in a server.
@@ -174,7 +176,8 @@ def waves(models: list[str], engines_each: int, batches: list[int], memory: floa
         config = MODELS[model][0]
         attention = 2 * (config["num_attention_heads"] + config["num_key_value_heads"]) * config["head_dim"]
         rows = config["vocab_size"] + config["num_hidden_layers"] * (attention + 3 * config["intermediate_size"])
-        return engines_each * (2 * rows * config["hidden_size"] + served.cache_bytes(config, batches) + OVERHEAD_BYTES)
+        weights = (1.2 if "quantization" in MODELS[model][1] else 2) * rows * config["hidden_size"]
+        return engines_each * (weights + served.cache_bytes(config, batches) + OVERHEAD_BYTES)
 
     groups: list[list[str]] = []
     for model in models:

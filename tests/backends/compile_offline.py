@@ -54,6 +54,11 @@ def usual_calls(target):
     yield "backward", normed._replace(q_grad=q, k_grad=k, q_sums=sums[0], k_sums=sums[1]), 0
     matrices = torch.empty(48 * 128, 1024, dtype=q.dtype).split([4096, 1024, 1024])
     yield "projection", projecting(normed._replace(v=v, v_out=v), matrices[0][:2], matrices, [None] * 3), 0
+    if target.arch == 90:
+        matrices, groups = [each.to(fp8) for each in matrices], torch.empty(32, 128, 8)
+        scaled = projecting(normed._replace(v=v, v_out=v), matrices[0][:2], matrices, [None] * 3)
+        scales = {"q_matrix_scale": groups, "k_matrix_scale": groups[:8], "v_matrix_scale": groups[:8]}
+        yield "FP8 projection", scaled._replace(hidden_scale=groups[:2, :1], **scales), 0
 
 
 def refuse_lookalike_calls():

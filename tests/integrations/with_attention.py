@@ -6,6 +6,7 @@ import os
 import types
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -197,6 +198,80 @@ def test_the_launch_takes_in_a_plain_projection(config, build, monkeypatch, proj
         monkeypatch.setattr(F, "linear", lambda x, w, b: (matmuls.append(len(w)), linear(x, w, b))[1])
         assert_close(step(config, module), theirs, atol=0.01, rtol=0.01)
     assert matmuls == [256, HIDDEN][projects:]
+
+
+def scaled_mm(a, b, scale_a, scale_b, out_dtype, bias=None):
+    """What CUTLASS computes: each scale covers an equal part of its matrix."""
+
+    def values(x, scale):
+        scale = torch.atleast_2d(scale)
+        return x.float() * scale.repeat_interleave(len(x) // len(scale), 0).repeat_interleave(
+            x.shape[1] // scale.shape[1], 1
+        )
+
+    scale_b = scale_b.T if scale_b.shape == (b.shape[1], 1) else scale_b
+    return (values(a, scale_a) @ values(b, scale_b) + (0 if bias is None else bias)).to(out_dtype)
+
+
+def with_fp8_weights(linear, by, monkeypatch, factor=1):
+    from vllm.model_executor.kernels.linear.fp8 import base, cutlass
+    from vllm.model_executor.layers.quantization.utils import quant_utils as keys
+
+    outputs, hidden = shape = linear.weight.shape
+    cls, weight_key, x_key, scales = {
+        "tensor": (cutlass.CutlassFp8LinearKernel, keys.kFp8StaticTensorSym, keys.kFp8StaticTensorSym, ()),
+        "channel": (cutlass.CutlassFp8LinearKernel, keys.kFp8StaticChannelSym, keys.kFp8DynamicTokenSym, (outputs, 1)),
+        "block": (
+            cutlass.CutlassFp8BlockLinearKernel,
+            keys.kFp8Static128BlockSym,
+            keys.kFp8Dynamic128Sym,
+            (outputs // 128, hidden // 128),
+        ),
+    }[by]
+    monkeypatch.setattr(cls, "is_supported", lambda *_: (True, None))
+    monkeypatch.setattr(cutlass.ops, "cutlass_scaled_mm", mock.Mock(side_effect=scaled_mm))
+    settings = base.Fp8LinearLayerConfig(weight_key, x_key, tuple(shape), *[linear.weight.dtype] * 2)
+    kernel = cls(settings, *[("weight", "weight_scale", "input_scale", "input_scale_ub")] * (by != "block"))
+    del linear.weight
+    stored = torch.randn(shape).to(torch.float8_e4m3fn)
+    linear.weight, linear.weight_scale = stored if by == "block" else stored.T, 0.05 + 0.1 * torch.rand(scales)
+    linear.input_scale = torch.tensor(0.02) if by == "tensor" else None
+    linear.quant_method = types.SimpleNamespace(
+        fp8_linear=kernel, apply=lambda *args, **kw: factor * kernel.apply_weights(*args, **kw)
+    )
+    return cutlass.ops.cutlass_scaled_mm
+
+
+@pytest.mark.parametrize("by", ["tensor", "channel", "block"])
+def test_the_launch_takes_in_fp8_weights(config, build, monkeypatch, by):
+    monkeypatch.setitem(globals(), "HEAD", 128)
+    monkeypatch.setitem(globals(), "HIDDEN", 256)
+    monkeypatch.setattr(config.model_config, "get_hidden_size", lambda: HIDDEN)
+    module = build(dtype=torch.float16, qkv_bias=True)
+    matmul, many = with_fp8_weights(module.qkv_proj, by, monkeypatch), {"tokens": 33, "slots": torch.arange(33)}
+    calls = [{}, many | {"positions": torch.arange(33)}]
+    theirs = [step(config, module, **call) for call in calls]
+    with ropekit.use_backend("triton"):
+        assert fuse(config, module) == ["ropekit fused 1 of 1 attention layers, 1 of them with their qkv projection"]
+        matmul.reset_mock()
+        torch.compiler.reset()
+        module.compile(fullgraph=True, dynamic=True, backend="aot_eager")
+        assert_close([step(config, module, **call) for call in calls], theirs, atol=0.01, rtol=0.01)
+    assert [len(call.args[0]) for call in matmul.call_args_list] == [33]
+
+
+@pytest.mark.parametrize(("by", "factor"), [("channel", 2), ("block", 1)], ids=["a further step", "narrow heads"])
+def test_fp8_weights_that_the_launch_would_misread_stay_with_vllm(config, build, monkeypatch, by, factor):
+    monkeypatch.setitem(globals(), "HIDDEN", 128)
+    monkeypatch.setattr(config.model_config, "get_hidden_size", lambda: HIDDEN)
+    module = build(dtype=torch.float16)
+    with_fp8_weights(module.qkv_proj, by, monkeypatch, factor)
+    theirs = step(config, module)
+    with ropekit.use_backend("triton"):
+        *warned, count = fuse(config, module)
+        assert_close(step(config, module), theirs, atol=0.01, rtol=0.01)
+    assert count.endswith("1 of 1 attention layers, 0 of them with their qkv projection")
+    assert ["leaves the projection" in line for line in warned] == [True] * (factor != 1)
 
 
 def test_a_weight_that_is_later_stored_by_columns_is_not_misread(config, build):

@@ -134,6 +134,33 @@ def test_it_writes_a_cache_and_fp8_queries_as_the_rotation_kernel_does(fp8, v_no
     assert_same(*results)
 
 
+@pytest.mark.parametrize("backend", ["triton", "torch"])
+@pytest.mark.parametrize(("by", "hidden"), [("tensor", 384), ("row", 1000), ("group", 1024), ("group", 320)])
+def test_fp8_factors_take_their_scales(backend, by, hidden):
+    groups = -(-hidden // 128) if by == "group" else 1
+
+    def in_fp8(x):
+        """The bytes, their scales, and the values that those stand for."""
+        scale = torch.rand(*x.shape[:-1], groups, device=DEVICE) + 0.1
+        scale = (scale.flatten()[0].expand_as(scale) if by == "tensor" else scale) * x.float().std()
+        stored = torch.randn_like(x).to(torch.float8_e4m3fn)
+        return stored, scale, stored.double() * scale.repeat_interleave(128 if groups > 1 else hidden, -1)[:, :hidden]
+
+    for tokens in [1, 19] + [16, 32] * (DEVICE == "cuda"):
+        x, weights, biases, head_dim, _, (options,), tensors = arguments((tokens,), hidden=hidden, biased=True)
+        stored, scales, values = zip(*map(in_fp8, (x, *weights)), strict=True)
+        q, k, v = results = [x.new_empty(tokens, len(each) // head_dim, head_dim) for each in weights]
+        call = describe(options._replace(inplace=True), q, k, *tensors)._replace(v=v, v_out=v)
+        call = projection.projecting(call, stored[0], stored[1:], biases, packed=True)
+        names = [f"{side}_matrix_scale" for side in "qkv"]
+        call = call._replace(**{n: s.unflatten(0, (-1, head_dim)) for n, s in zip(names, scales[1:], strict=True)})
+        with ropekit.use_backend(backend):
+            run_call(call._replace(hidden_scale=scales[0].T.contiguous().T[:, None]))
+        assert_right(results, (values[0], values[1:], biases, head_dim, describe, (options,), tensors))
+    with pytest.raises(ValueError, match="every matrix need a scale"):
+        run_call(call._replace(hidden_scale=scales[0][:, None], k_matrix_scale=None))
+
+
 def test_it_compiles_into_one_graph():
     given = arguments((1, 2), options={"eps": 1e-6})
     torch.compiler.reset()

@@ -69,6 +69,7 @@ class Side(NamedTuple):
     bias_sums: Any = None
     matrix: Any = None
     matrix_bias: Any = None
+    matrix_scale: Any = None
 
 
 class Call(NamedTuple):
@@ -83,7 +84,8 @@ class Call(NamedTuple):
     partial sums of the weights' and biases' gradients to the `sums`.
 
     With `hidden`, [tokens..., 1, size], the values of q, k and v are its products with their matrices, plus the
-    matrices' biases, rounded to their dtype. The tensors `q`, `k` and `v` are then not read.
+    matrices' biases, rounded to their dtype. The tensors `q`, `k` and `v` are then not read. With `hidden_scale`,
+    it and the matrices are FP8, and each has a scale for every row, or for every `SCALE_GROUP` values of it.
 
     Every tensor is optional. They are typed Any since which ones exist depends on the others.
     """
@@ -126,6 +128,10 @@ class Call(NamedTuple):
     q_matrix_bias: Any = None
     k_matrix_bias: Any = None
     v_matrix_bias: Any = None
+    hidden_scale: Any = None
+    q_matrix_scale: Any = None
+    k_matrix_scale: Any = None
+    v_matrix_scale: Any = None
 
     def tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in zip(OPERANDS, self[1:]) if value is not None}  # noqa: B905

@@ -9,6 +9,7 @@ import torch
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 FP8 = (torch.float8_e4m3fn, torch.float8_e5m2, torch.float8_e4m3fnuz, torch.float8_e5m2fnuz)
+SCALE_GROUP = 128  # values of the hidden size that share an FP8 scale, unless all do
 INDICES = (torch.int32, torch.int64)
 POSITIONS = (*INDICES, torch.float32, torch.float64)
 
@@ -22,7 +23,7 @@ class Kind(enum.Enum):
     INDEX = "[] for each token"
     PAIRS = "[pairs]"
     WEIGHT = "[heads, dim]"
-    MATRIX = "[heads, dim, hidden]"
+    MATRIX = "[heads, dim, hidden], or the groups of a matrix's scale"
     SCALE = "[heads]"
     CACHE = "[pages, page_size, heads, dim], with one page if the slots are evenly spaced"
     SUMS = "[chunks, heads, dim]"
@@ -75,6 +76,10 @@ OPERANDS = {
     "q_matrix_bias": Operand(Kind.WEIGHT, "q", "matrix_bias"),
     "k_matrix_bias": Operand(Kind.WEIGHT, "k", "matrix_bias"),
     "v_matrix_bias": Operand(Kind.WEIGHT, "v", "matrix_bias"),
+    "hidden_scale": Operand(Kind.HEADS),
+    "q_matrix_scale": Operand(Kind.MATRIX, "q", "matrix_scale"),
+    "k_matrix_scale": Operand(Kind.MATRIX, "k", "matrix_scale"),
+    "v_matrix_scale": Operand(Kind.MATRIX, "v", "matrix_scale"),
 }
 
 # Each side's operands, by part.

@@ -14,7 +14,7 @@ from torch import Tensor
 from . import shape_hints
 from .constants import count_frequencies
 from .description import Call, Options, Side
-from .operands import FLOATS, FP8, INDICES, OPERANDS, PARTS, POSITIONS, Kind
+from .operands import FLOATS, FP8, INDICES, OPERANDS, PARTS, POSITIONS, SCALE_GROUP, Kind
 
 PAIRINGS = ("half", "interleaved")
 MAX_HEAD_DIM = 65_536  # Models have up to 1024.
@@ -54,6 +54,8 @@ def validate(call: Call) -> None:
     _check_span(call, sides)
     _check_angles(call, sides)
     _check_norm(call)
+    if call.hidden is not None:
+        _check_projection(call, sides)
     for side in sides:
         _check_parts(call, side)
     if call.slots is not None and not call.reads_cache():
@@ -167,7 +169,7 @@ def _check_heads(call: Call) -> None:
         other = getattr(call, name)
         if other is None or name == lead:
             continue
-        check_dtype(name, other, [x.dtype])
+        check_dtype(name, other, FP8[:1] if name == "hidden" and call.hidden_scale is not None else [x.dtype])
         if other.dim() != x.dim() or call.token_shape(name) != call.token_shape():
             raise ValueError(
                 f"{name} has shape {list(other.shape)}, expected the token axes of {lead} {list(x.shape)}, "
@@ -283,6 +285,16 @@ def _check_norm(call: Call) -> None:
     check_norm_numbers(options.eps, options.weight_offset)
 
 
+def _check_projection(call: Call, sides: list[Side]) -> None:
+    *tokens, size = call.hidden.shape
+    if any([(side.matrix_scale is None) != (call.hidden_scale is None) for side in sides]):
+        raise ValueError("hidden and every matrix need a scale, or none")
+    if call.hidden_scale is not None:
+        for scale in (call.hidden_scale, *[side.matrix_scale for side in sides]):
+            check_dtype("a scale of the projection", scale, [torch.float32])
+        _check_shape("hidden_scale", call.hidden_scale, [*tokens, 1], [*tokens, -(-size // SCALE_GROUP)])
+
+
 def _check_parts(call: Call, side: Side) -> None:
     options, heads, dim = call.options, side.heads, side.dim
     for part, name in PARTS[side.name].items():
@@ -299,7 +311,7 @@ def _check_parts(call: Call, side: Side) -> None:
         elif kind is Kind.SCALE:
             _check_shape(name, tensor, [], [1], [heads])
         elif kind is Kind.MATRIX:
-            _check_shape(name, tensor, [heads, dim, call.hidden.shape[-1]])
+            _check_shape(name, tensor, [heads, dim, (call.hidden if part == "matrix" else call.hidden_scale).shape[-1]])
         elif kind is Kind.SUMS:
             _check_shape(name, tensor, [*tensor.shape[:1], heads, dim])
         elif tensor.dim() not in (3, 4) or tuple(tensor.shape[-2:]) != (heads, dim):
@@ -308,7 +320,7 @@ def _check_parts(call: Call, side: Side) -> None:
                 f"[pages, page_size, {heads}, {dim}]{shape_hints.for_cache(name, tensor, side)}"
             )
         if part not in ("out", "cache"):
-            check_dtype(name, tensor, [side.dtype] if kind is Kind.MATRIX else FLOATS)
+            check_dtype(name, tensor, [call.hidden.dtype] if part == "matrix" else FLOATS)
     if not options.shift:
         result = side.dtype if side.name == "v" else options.out_dtype or side.dtype
         _check_destination(f"out for {side.name}", side.out, f"out_scale for {side.name}", side.out_scale, [result])

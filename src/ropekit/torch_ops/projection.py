@@ -76,15 +76,19 @@ def token_limit(
     dtype: torch.dtype, weights: Sequence[Tensor], biases: Sequence[Tensor | None], head_dim: int, packed: bool
 ) -> int:
     """Up to how many tokens of that dtype `project` wins. 0 if it never does."""
-    first = weights[0]
     if (
         dtype not in (torch.bfloat16, torch.float16)
         or head_dim > MAX_HEAD_DIM
         or not _are_plain(dtype, weights, biases)
     ):
         return 0
-    cores = _cores(first.get_device()) if first.is_cuda else MIN_CORES * _triton_is_picked()
-    return most_tokens(cores, sum([weight.shape[0] for weight in weights]) // head_dim, head_dim, packed)
+    return most_for(weights[0], sum([weight.shape[0] for weight in weights]) // head_dim, head_dim, packed)
+
+
+def most_for(weight: Tensor, heads: int, head_dim: int, packed: bool) -> int:
+    """The part of that limit which depends on the weight's card."""
+    cores = _cores(weight.get_device()) if weight.is_cuda else MIN_CORES * _triton_is_picked()
+    return most_tokens(cores, heads, head_dim, packed)
 
 
 def joined_token_limit(dtype: torch.dtype, weights: Sequence[Tensor], biases: Sequence[Tensor | None]) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...call import private
 from ...call.description import Call, Side, arithmetic_dtype
-from ...call.operands import FP8, PARTS
+from ...call.operands import FP8, PARTS, SCALE_GROUP
 from .backward import norm_backward
 from .forward import forward, forward_into, heads_last, span, v_result
 from .pairs import cast, stored
@@ -47,7 +47,7 @@ def run(call: Call) -> None:
         _shift(call)
         return
     if call.hidden is not None:
-        call = call._replace(**{side.name: _projected(call.hidden, side) for side in call.sides()})  # type: ignore[arg-type]
+        call = call._replace(**{side.name: _projected(call, side) for side in call.sides()})  # type: ignore[arg-type]
     results = dict(zip("qkv", (*forward(call), v_result(call))))  # noqa: B905
     for side in call.sides():
         x = results[side.name]
@@ -68,9 +68,16 @@ def _shift(call: Call) -> None:
     keys.copy_(torch.where((moves if call.options.axes is None else moves.any(0))[..., None, None], new, keys))
 
 
-def _projected(hidden: Tensor, side: Side) -> Tensor:
-    bias = None if side.matrix_bias is None else side.matrix_bias.flatten()
-    return F.linear(hidden.squeeze(-2), side.matrix.flatten(0, 1), bias).unflatten(-1, (side.heads, side.dim))
+def _projected(call: Call, side: Side) -> Tensor:
+    hidden, matrix = _scaled(call.hidden, call.hidden_scale), _scaled(side.matrix, side.matrix_scale)
+    bias = None if side.matrix_bias is None else side.matrix_bias.flatten().to(matrix.dtype)
+    return F.linear(hidden.squeeze(-2), matrix.flatten(0, 1), bias).unflatten(-1, (side.heads, side.dim)).to(side.dtype)
+
+
+def _scaled(x: Tensor, scale: Tensor | None) -> Tensor:
+    if scale is not None and scale.shape[-1] > 1:
+        scale = scale.repeat_interleave(SCALE_GROUP, -1)[..., : x.shape[-1]]
+    return x if scale is None else x.float() * scale
 
 
 def _write_gradients(call: Call) -> None:

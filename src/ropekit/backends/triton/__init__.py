@@ -9,6 +9,7 @@ if TorchVersion(triton.__version__) < "3.6":
 from .. import IN_EVERY_KERNEL
 from .launch import Launcher as prepare
 
-IMPLEMENTS = IN_EVERY_KERNEL | {"hidden", "packed"} | {x + part for x in "qkv" for part in ("_matrix", "_matrix_bias")}
+IMPLEMENTS = IN_EVERY_KERNEL | {"hidden", "hidden_scale", "packed"}
+IMPLEMENTS |= {f"{side}_matrix{part}" for side in "qkv" for part in ("", "_bias", "_scale")}
 
 __all__ = ["IMPLEMENTS", "prepare"]

@@ -13,7 +13,7 @@ from triton.backends.compiler import GPUTarget
 from ...call.constants import fixed_point_turns, unpack_frequencies
 from ...call.description import Options
 from ...call.layout import Growing, Layout, View, unit_of
-from ...call.operands import FP8, OPERANDS, PARTS, Kind
+from ...call.operands import FP8, OPERANDS, PARTS, SCALE_GROUP, Kind
 from ..formats import FORMATS
 from .backward import norm_backward_kernel
 from .kernels import rotate_kernel
@@ -136,6 +136,7 @@ def build(
         page_size=page_size if page_size == triton.next_power_of_2(page_size) else Parameter(page_size),
         chunks=Parameter(chunks or "tokens") if layout.is_backward() else None,
         hidden=strided("hidden"),
+        hidden_scale=strided("hidden_scale"),
     )
     sides = [*map(side, names), None, None][:3]
     kernel = norm_backward_kernel if layout.is_backward() else project_kernel if tile.matmul else rotate_kernel
@@ -256,13 +257,15 @@ def _side_spec(
 
 
 def _matmul_spec(layout: Layout, tile: Matmul) -> MatmulSpec:
-    hidden = layout.views["hidden"].shape[-1]
+    hidden, scale = layout.views["hidden"].shape[-1], layout.views.get("hidden_scale")
     values = triton.next_power_of_2(max(4, *[view.shape[-1] for view in layout.sides.values()]))
     return MatmulSpec(
         hidden=hidden,
         block_k=tile.block_k,
         split_k=tile.split_k,
         split_size=triton.cdiv(hidden, tile.split_k * tile.block_k) * tile.block_k,
+        fp8=FP8_FORMATS.get(layout.views["hidden"].dtype),
+        scale_group=SCALE_GROUP if scale and scale.shape[-1] > 1 else 0,
         values=values,
         sum_bytes=triton.cdiv(4 * tile.tokens * (values + 12), 1024) * 1024,
     )

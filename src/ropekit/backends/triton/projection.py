@@ -9,7 +9,7 @@ import triton.language as tl
 
 from .access import at_token, columns, load_heads, locate, padded, rows_of
 from .angles import coefficients, load_constants, load_positions
-from .casts import narrow, widen
+from .casts import from_fp8, narrow, widen
 from .cluster import enter_cluster, leave_cluster, publish_sums, totals
 from .ordering import wait_for_inputs
 from .spec import Angles, SideArguments, Tokens
@@ -46,7 +46,7 @@ def _project(
     H: tl.constexpr,
     S: tl.constexpr,
 ) -> None:
-    DTYPE: tl.constexpr = tokens.hidden.pointer.dtype.element_ty
+    DTYPE: tl.constexpr = side.x.pointer.dtype.element_ty
     M: tl.constexpr = S.matmul
     index, head, live = rows_of(group, block, tokens, H, S)
     wait_for_inputs(S)
@@ -80,7 +80,7 @@ def _load_operands(
     H: tl.constexpr,
     S: tl.constexpr,
 ) -> tl.tuple:
-    DTYPE: tl.constexpr = tokens.hidden.pointer.dtype.element_ty
+    DTYPE: tl.constexpr = side.x.pointer.dtype.element_ty
     slot = head if side.cache is None else tl.load(at_token(tokens.slots, index), live, other=-1).to(tl.int64)
     parameters = load_parameters(side, head, H, S)
     biases: tl.tuple = ()
@@ -99,7 +99,7 @@ def _as_if_loaded(
     parts: tl.tuple, side: SideArguments, head: tl.tensor, tokens: Tokens, H: tl.constexpr, S: tl.constexpr
 ) -> tl.tuple:
     """The same values, through a load that never runs. Triton then keeps them in the threads that will store them."""
-    row = tl.multiple_of(side.matrix.pointer + head * side.matrix.strides[0], [16, 16])
+    row = tl.multiple_of(side.x.pointer + head * side.matrix.strides[0], [16, 16])
     never = head > tokens.total + H.heads
     loaded: tl.tuple = ()
     for part in tl.static_range(len(parts)):
@@ -160,16 +160,66 @@ def _multiply(
     head, begin = (block // M.split_k).to(tl.int64), (block % M.split_k).to(tl.int32) * M.split_size
     rows = [matrix.pointer + head * matrix.strides[0] + place * matrix.strides[1] for place in places]
     sums = [tl.zeros((row.shape[1], TOKENS) if SWAPPED else (TOKENS, row.shape[1]), tl.float32) for row in rows]
+    first = begin + head.to(tl.int32) % STEPS * M.block_k  # Heads start apart, to spread over the memory's channels.
+    scales = _load_scales(side, tokens, index, live, head, places, exists, first, SWAPPED, M)
     for step in range(STEPS):
-        # Heads start at different steps, which spreads their reads over the memory's channels.
         at = begin + (step + head.to(tl.int32)) % STEPS * M.block_k + tl.arange(0, M.block_k)
-        x = tl.load(hidden + at[None, :], live & (at[None, :] < M.hidden) if RAGGED else live, other=0)
+        x = _load_factor(hidden + at[None, :], live & (at[None, :] < M.hidden) if RAGGED else live, S)
+        if M.scale_group > 0:
+            following = begin + (step + 1 + head.to(tl.int32)) % STEPS * M.block_k
+            own, scales = scales, _load_scales(side, tokens, index, live, head, places, exists, following, SWAPPED, M)
         added: tl.tuple = ()
         for span in tl.static_range(len(rows)):
             inside = exists[span] & (at[:, None] < M.hidden) if RAGGED else exists[span]
-            w = tl.load(rows[span] + at[:, None], inside, other=0)
-            if S.interpreted:  # It cannot multiply bfloat16.
-                x, w = widen(x, S), widen(w, S)
-            added = added + (tl.dot(w.T, x.T, sums[span]) if SWAPPED else tl.dot(x, w, sums[span]),)
+            w = _load_factor(rows[span] + at[:, None], inside, S)
+            a, b = (w.T, x.T) if SWAPPED else (x, w)
+            if M.scale_group > 0:
+                added = added + (tl.fma(tl.dot(a, b), own[span][0] * own[span][1], sums[span]),)
+            else:
+                added = added + (tl.dot(a, b, sums[span]),)
         sums = added
-    return [own.T if SWAPPED else own for own in sums], live
+    results: tl.tuple = ()
+    for span in tl.static_range(len(rows)):
+        total = sums[span]
+        if M.fp8 is not None and M.scale_group == 0:
+            total *= scales[span][0] * scales[span][1]
+        results = results + (total.T if SWAPPED else total,)
+    return results, live
+
+
+@triton.jit
+def _load_factor(pointer: tl.tensor, exists: tl.tensor, S: tl.constexpr) -> tl.tensor:
+    """In a dtype that the target can multiply."""
+    M: tl.constexpr = S.matmul
+    if M.fp8 is not None and S.native_fp8:
+        pointer = pointer.to(tl.pointer_type(tl.float8e4nv))
+    x = tl.load(pointer, exists, other=0.0)
+    if x.dtype == tl.uint8:
+        x = from_fp8(x, M.fp8, S).to(tl.float16)
+    return widen(x, S) if S.interpreted else x  # The interpreter cannot multiply bfloat16.
+
+
+@triton.jit
+def _load_scales(
+    side: SideArguments,
+    tokens: Tokens,
+    index: tl.tuple,
+    live: tl.tensor,
+    head: tl.tensor,
+    places: tl.tuple,
+    exists: tl.tuple,
+    at: tl.tensor,
+    SWAPPED: tl.constexpr,
+    M: tl.constexpr,
+) -> tl.tuple:
+    """For each span, the FP8 scales of its tokens and of its rows, at this place of the hidden size."""
+    scales: tl.tuple = ()
+    if M.fp8 is not None:
+        by_token, by_row = tokens.hidden_scale, side.matrix_scale
+        group = tl.minimum(at, M.hidden - 1) // M.scale_group if M.scale_group > 0 else 0
+        of_tokens = tl.load(at_token(by_token, index) + group * by_token.strides[1], live, other=0)
+        for span in tl.static_range(len(places)):
+            where = head * by_row.strides[0] + places[span] * by_row.strides[1] + group * by_row.strides[2]
+            of_rows = tl.load(by_row.pointer + where, exists[span], other=0)
+            scales = scales + ((of_tokens.T, of_rows.T) if SWAPPED else (of_tokens, of_rows),)
+    return scales

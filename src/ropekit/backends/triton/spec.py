@@ -48,6 +48,8 @@ class MatmulSpec:
     block_k: int  # how much of it a step takes
     split_k: int  # the blocks of a cluster
     split_size: int  # of the hidden size: whole steps
+    fp8: Format | None  # of the hidden states and the matrices
+    scale_group: int  # how much of the hidden size shares a scale; 0 for all
     values: int  # room for a head's
     sum_bytes: int  # of shared memory, for a block's sums
 
@@ -123,6 +125,7 @@ class SideArguments(NamedTuple):
     bias_sums: Operand
     matrix: Operand
     matrix_bias: Operand
+    matrix_scale: Operand
 
 
 class Angles(NamedTuple):
@@ -144,3 +147,4 @@ class Tokens(NamedTuple):
     page_size: Number
     chunks: Number  # of the weights' gradients; without those, enough for one group of tokens each
     hidden: Operand
+    hidden_scale: Operand

@@ -15,6 +15,7 @@ from ...proof import Refused
 from ...proof.samples import Like
 from . import private
 from .forward import Fusion, Variant
+from .linears import Linear, as_linear
 
 _PAGE_SIZE, _FEW_TOKENS, _FEWEST_POSITIONS = 16, 3, 2048
 
@@ -52,7 +53,7 @@ def _seen_by_attention(
             return torch.randint(length, form.shape(tokens), generator=generator, device="cpu").to(device)
         return torch.randn(form.shape(tokens), generator=generator, dtype=form.dtype, device="cpu").to(device)
 
-    def project(linear: private.Linear, x: Tensor) -> Any:
+    def project(linear: Linear, x: Tensor) -> Any:
         """Random, since a quantised layer or an adapter may not be ready to run."""
         generator.manual_seed(linear.outputs)
         result = sample(Like(layout.dtype, (*x.shape[:-1], linear.outputs)))
@@ -74,8 +75,8 @@ def _seen_by_attention(
             stack.enter_context(mock.patch.dict(vars(owner), values))
 
         for each in module.modules():
-            linear = private.as_linear(each)
-            if linear is not None and not (linear.is_plain and variant.settings.most_projected):
+            linear = as_linear(each)
+            if linear is not None and not (linear.matmul and variant.settings.most_projected):
                 shadow(each, forward=functools.partial(project, linear))
         shadow(layer, kv_cache=held.squeeze(2) if layout.is_latent else held.transpose(1, 2), forward_impl=attend)
         shadow(layer.impl, forward=attend)

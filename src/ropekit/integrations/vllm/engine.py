@@ -17,6 +17,7 @@ from ...plans import choice
 from ...proof import Refused
 from ...proof.guards import Guards
 from . import private
+from .linears import as_linear
 from .private import logger
 
 if TYPE_CHECKING:
@@ -75,6 +76,17 @@ def _fuse(worker: Any, projects: bool) -> tuple[dict[str, Fusion], dict[str, lis
     holders = {layer: (module, name) for module in modules for name, layer in module.named_children()}
     outcomes: dict[Any, list[tuple[Callable[..., Any], Fusion | Exception]]] = collections.defaultdict(list)
 
+    def checked(module: Any, layer: Any, layout: private.Layout, guards: Guards, projects: bool) -> Fusion:
+        fusion = forward.fusion_for(module, layer, layout, guards, worker, projects)
+        try:
+            check.check(module, layer, fusion, config, worker.device)
+        except Exception as error:
+            if not fusion.projects:
+                raise
+            fusion = checked(module, layer, layout, guards, False)
+            logger.warning("ropekit leaves the projection of %s to vLLM: %s", layer.layer_name, _reason(error))
+        return fusion
+
     def fuse(layer: Any) -> Fusion:
         """Equal layers are proved and checked once."""
         layout = private.layout_of(layer, config)
@@ -83,13 +95,12 @@ def _fuse(worker: Any, projects: bool) -> tuple[dict[str, Fusion], dict[str, lis
         if private.FLASHINFER in layout.backends and os.environ.get("ROPEKIT_PDL") != "1":
             os.environ["ROPEKIT_PDL"] = "0"  # Some of its kernels read the cache before they wait for ours.
         module, attribute = holders[layer]
-        linears = tuple(map(private.as_linear, module.modules()))
+        linears = tuple(map(as_linear, module.modules()))
         alike = outcomes[forward.own_forward(module), attribute, layout, linears]
         if (found := next((each for holds, each in alike if holds(module)), None)) is None:
             guards = Guards()
             try:
-                found = forward.fusion_for(module, layer, layout, guards, worker, projects)
-                check.check(module, layer, found, config, worker.device)
+                found = checked(module, layer, layout, guards, projects)
             except Exception as error:
                 found = error
             alike.append((forward.holding(module, guards, guards.all_checks), found))

@@ -17,8 +17,8 @@ from ...proof.heads import Heads
 from ...proof.lookups import angles_of
 from ...proof.match import Match, matches
 from ...proof.samples import Sampler
-from ...torch_ops.projection import Cut, token_limit
-from . import operators
+from ...torch_ops.projection import Cut
+from . import linears, operators
 from .operators import Settings
 from .private import Layout
 from .tracing import Layer
@@ -57,8 +57,8 @@ def fused(
     is_direct = heads[0].is_view(given[0], sides[0].result)
     own_layout = layout if is_direct else layout._replace(q_dtype=layout.dtype)
 
-    def replaced(settings: Settings, *more: Any) -> tuple[dict[Node, Node], Node]:
-        launch = Node("launch", operators.prologue, (layer, settings, variant, *tensors.values(), *more))
+    def replaced(settings: Settings, factors: Any = ()) -> tuple[dict[Node, Node], Node]:
+        launch = Node("launch", operators.prologue, (layer, settings, variant, factors, *tensors.values()))
         q, *others = [Node("getitem", operator.getitem, (launch, place)) for place in range(4)]
         new = {sides[0].result: heads[0].like(q, sides[0].result)} if own_layout.q_dtype == layout.dtype else {}
         if not is_direct:
@@ -74,9 +74,9 @@ def fused(
         others = [*nodes_in(path.outputs), *[node for name, node in tensors.items() if name not in ("q", "k", "v")]]
         others = [new.get(node, node) for node in others]
         if linear not in ancestors(others, lambda node: () if node is launch else [new.get(n, n) for n in node.data]):
-            settings = settings._replace(cuts=cuts, most_projected=most)
-            new, _ = replaced(settings, hidden, *[Node("attribute", getattr, (module, n)) for n in ("weight", "bias")])
-            new[linear] = Node("linear", operators.project, (hidden, module, most))
+            settings = settings._replace(cuts=cuts, most_projected=most, matmul=module.linear.matmul)
+            new, _ = replaced(settings, factors := Node("factors", linears.factors, (hidden, module, settings.matmul)))
+            new[linear] = Node("linear", operators.project, (hidden, factors, module.width, settings))
     return with_replacements(path, new), settings
 
 
@@ -120,11 +120,10 @@ def _projection(
     layer = linear.args[1]
     if any(each.linear is not linear for each in columns) or not isinstance(layer, Layer):
         return None
-    if not (layer.linear and layer.linear.is_plain) or sampler.record[linear.args[0]].strides[-1] != 1:
+    if not (layer.linear and layer.linear.matmul) or sampler.record[linear.args[0]].strides[-1] != 1:
         return None
-    weight, bias = layer.module.weight, layer.module.bias
-    most = token_limit(settings.layout.dtype, (weight,), (bias,), heads[0].dim, True)
-    return (linear, cuts, most) if most and weight.device == sampler.record[linear].device else None
+    most = linears.token_limit(layer.module, layer.linear.matmul, cuts, settings.layout.dtype)
+    return (linear, cuts, most) if most and layer.module.weight.device == sampler.record[linear].device else None
 
 
 def _query(layer: Any, q: Tensor, dtype: torch.dtype) -> Tensor:

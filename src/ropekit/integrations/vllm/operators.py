@@ -4,14 +4,15 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor, nn
+from torch import Tensor
 
 from ...call.description import Call, Options
 from ...proof.tables import View
 from ...torch_ops.operators import LIBRARY
-from ...torch_ops.projection import Cut, projecting
+from ...torch_ops.projection import Cut
 from ...torch_ops.router import run
-from . import private
+from . import linears, private
+from .linears import Factors
 from .private import LayerName, Layout, attend, attend_to_latent, attention_context, decode_layer_name
 from .private import encode_layer_name as encoded
 
@@ -19,7 +20,7 @@ PROLOGUE = "ropekit::vllm_prologue"
 
 
 class Settings(NamedTuple):
-    """Of a launch. Its tensors are those of a `Call` that `names` lists, then any `hidden`, matrix and bias."""
+    """Of a launch. Its tensors are those of a `Call` that `names` lists, then any `Factors`."""
 
     layout: Layout
     options: Options
@@ -28,22 +29,24 @@ class Settings(NamedTuple):
     sin: View
     cuts: tuple[Cut, ...] = ()  # of the matrix, for q, k and v
     most_projected: int = 0  # tokens
+    matmul: str = ""  # as in `Linear`
 
 
-def project(hidden: Tensor, linear: nn.Module, most_projected: int) -> Tensor:
-    return torch.ops.ropekit.vllm_project.default(hidden, linear.weight, linear.bias, most_projected)
+def project(hidden: Tensor, factors: tuple[Any, ...], outputs: int, settings: Settings) -> Tensor:
+    limits = settings.matmul, outputs, hidden.dtype, settings.most_projected
+    result = torch.ops.ropekit.vllm_project.default([*factors], *limits)
+    return result if hidden.dim() == 2 else result.view(*hidden.shape[:-1], outputs)
 
 
-def prologue(layer: Any, settings: Settings, variant: int, *tensors: Tensor | None) -> tuple[Any, ...]:
+def prologue(layer: Any, settings: Settings, variant: int, factors: Any, *tensors: Tensor) -> tuple[Any, ...]:
     """Attention's q, k and v, and room for its result. Only MLA reads k and v from elsewhere than the cache."""
     layout, q = settings.layout, tensors[0]
-    assert q is not None
     # Buffers from the compiled piece before have fixed addresses, which a CUDA graph of the next one needs.
     output, q_out = q.new_empty(q.shape[0], *layout.output), q.new_empty(q.shape, dtype=layout.q_dtype)
     k = latent = None
     if layout.is_latent:
         k, latent = q.new_empty(q.shape[0], *layout.heads[1]), q.new_empty(q.shape[0], layout.heads[2][1])
-    torch.ops.ropekit.vllm_prologue.default(q_out, k, latent, [*tensors], variant, encoded(layer.layer_name))
+    torch.ops.ropekit.vllm_prologue.default(q_out, k, latent, [*tensors, *factors], variant, encoded(layer.layer_name))
     return q_out, k, latent, output
 
 
@@ -55,13 +58,16 @@ def attention(layer: Any, q: Tensor, k: Tensor | None, latent: Tensor | None, ou
     return output
 
 
-def _project(hidden: Tensor, matrix: Tensor, bias: Tensor | None, most_projected: int) -> Tensor:
+def _project(factors: list[Tensor | None], matmul: str, outputs: int, dtype: torch.dtype, most: int) -> Tensor:
     """qkv, or only its shape where the prologue will project. Apart from that, it stays in a piece's CUDA graph."""
-    return _fake_project(hidden, matrix) if hidden.shape[-2] <= most_projected else F.linear(hidden, matrix, bias)
+    given = Factors._make(factors)
+    if (tokens := given.x.shape[0]) <= most:
+        return _fake_project(factors, matmul, outputs, dtype, most)
+    return linears.multiply(given, matmul, [tokens, outputs], dtype)
 
 
-def _fake_project(hidden: Tensor, matrix: Tensor, *_: object) -> Tensor:
-    return hidden.new_empty(*hidden.shape[:-1], matrix.shape[0])
+def _fake_project(factors: Any, matmul: str, outputs: int, dtype: torch.dtype, most: int) -> Tensor:
+    return factors[0].new_empty(factors[0].shape[0], outputs, dtype=dtype)
 
 
 def _prologue(
@@ -82,8 +88,9 @@ def _prologue(
         q_scale = None
     elif q_scale is not None and q_scale.numel() > 1:  # vLLM has one for each head of k.
         q_scale = q_scale.repeat_interleave(q.shape[1] // q_scale.numel())
-    if tokens > settings.most_projected:
-        tensors = tensors[: len(settings.names)]
+    tensors, factors = tensors[: len(settings.names)], tensors[len(settings.names) :]
+    if tokens <= settings.most_projected:
+        tensors += linears.quantised(Factors._make(factors), settings.matmul)
     run(_describe, (settings,), (q, k, v, q_scale, cache, slots, k_scale, v_scale, *tensors))
 
 
@@ -105,11 +112,7 @@ def _describe(settings: Settings, q: Tensor, k: Any, v: Any, q_scale: Any, cache
     call = call._replace(k_cache=k_cache, v_cache=v_cache, slots=slots, k_scale=k_scale, v_scale=v_scale)
     if len(tensors) == len(settings.names):
         return call
-    hidden, matrix, bias = tensors[-3:]
-    if not matrix.is_contiguous():  # The kernel would read it by rows all the same.
-        raise ValueError("a qkv weight is no longer contiguous, as it was when loaded: set ROPEKIT_VLLM_PROJECTION=0")
-    biases = [None if bias is None else cut.of(bias) for cut in settings.cuts]
-    return projecting(call, hidden.flatten(0, -2), [cut.of(matrix) for cut in settings.cuts], biases, packed=True)
+    return linears.projecting(call, Factors(*tensors[len(settings.names) :]), settings.matmul, settings.cuts)
 
 
 LIBRARY.define("vllm_project" + torch.library.infer_schema(_project, mutates_args=()))

@@ -178,26 +178,3 @@ def scales(layer: Any, is_latent: bool) -> tuple[Tensor | None, ...]:
         return None, layer._k_scale, layer._k_scale
     quantises_q = layer.query_quant is not None and layer.impl.supports_quant_query_input
     return layer._q_scale if quantises_q else None, layer._k_scale, layer._v_scale
-
-
-class Linear(NamedTuple):
-    outputs: int  # on this rank
-    returns_pair: bool  # the result, then None
-    is_plain: bool  # whether all that it does is `F.linear(x, weight, bias)`
-
-
-def as_linear(module: nn.Module) -> Linear | None:
-    layer = getattr(module, "base_layer", module)  # under LoRA
-    if not isinstance(layer, _find("LinearBase")) or layer.skip_bias_add:
-        return None
-    is_shard = isinstance(layer, _find("ColumnParallelLinear")) and not layer.gather_output
-    is_plain = (
-        is_shard
-        and type(module).forward is _find("ColumnParallelLinear").forward
-        and type(layer.quant_method) is _find("UnquantizedLinearMethod")
-        and getattr(layer.quant_method, "_gemm_impl", None) in (_find("default_gemm"), _find("cuda_gemm"))
-        and not getattr(layer, "use_skinny_gemm", False)
-        and not _find("envs").VLLM_BATCH_INVARIANT
-    )
-    outputs = layer.output_size_per_partition if is_shard else layer.output_size
-    return Linear(outputs, layer.return_bias, is_plain)

@@ -23,6 +23,7 @@ from ...proof.samples import Like, Sampler
 from ...proof.syntax import Closure, Return, Scope
 from ...proof.trace import Bound, name_of
 from . import private
+from .linears import Linear, as_linear
 
 _KEYWORDS = "**"  # In a dict, it stands for the keywords that the forward got and does not name.
 
@@ -34,7 +35,7 @@ class Layer:
     source: str
     module: Any
     width: int
-    linear: private.Linear | None = None
+    linear: Linear | None = None
 
     def __call__(self, x: Tensor) -> Any:
         assert self.linear is not None
@@ -179,13 +180,13 @@ class ForwardTracer(ModelTracer):
             raise Refused(f"calls {name_of(module.source)}, which {reason}") from None
 
     def call_forward(self, module: Known, args: list[object], kwargs: dict[str, Any]) -> Any:
-        linear = private.as_linear(module.value)
+        linear = as_linear(module.value)
         if linear is None:
             return super().call_forward(module, args, kwargs)
         if len(args) != 1 or kwargs or not isinstance(args[0], Node):
             raise Refused("gets more than one tensor")
         self.attribute(module, "forward")
-        if linear.is_plain:
+        if linear.matmul:
             self.attribute(self.attribute(module, "quant_method"), "apply")
         layer = self._layer(Layer(module.source, module.value, linear.outputs, linear))
         result = self.recorder.emit("linear", _linear, (args[0], layer))
