@@ -120,13 +120,13 @@ class Rope(nn.Module):
 
     def __call__(self, *args: Any, inplace: Any = _UNSAID, **kwargs: Any) -> Any:
         """`nn.Module`'s own, and passing keywords on, would take a third of a plain call's time."""
-        is_direct = not (is_dynamo_compiling() or needs_module_call(self))
-        if is_direct and not kwargs and len(args) == 3 and type(self).forward is _FORWARD and self._geometry:
+        is_direct = not (is_dynamo_compiling() or needs_module_call(own := self.__dict__))
+        if is_direct and not kwargs and len(args) == 3 and type(self).forward is _FORWARD and own["_geometry"]:
             if inplace is True:
-                run(self._describe_in_place, (), args)
-                return args[:2]
+                run(own["_describe_in_place"], (), args)
+                return args[0], args[1]
             if inplace is _UNSAID:
-                return run(self._describe_plain, (), args)
+                return run(own["_describe_plain"], (), args)
         if inplace is not _UNSAID:
             kwargs["inplace"] = inplace
         return self.forward(*args, **kwargs) if is_direct else super().__call__(*args, **kwargs)

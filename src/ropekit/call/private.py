@@ -191,8 +191,11 @@ def autocast_off(device: torch.device) -> contextlib.AbstractContextManager[Any]
 
 def has_hooks(module: torch.nn.Module) -> bool:
     """torch.compile can trace this."""
-    own = module.__dict__
-    return bool(
+    return bool(_hooks_of(module.__dict__))
+
+
+def _hooks_of(own: dict[str, Any]) -> object:
+    return (
         own["_forward_hooks"]
         or own["_forward_pre_hooks"]
         or own["_backward_hooks"]
@@ -209,10 +212,9 @@ def is_intercepted(module: torch.nn.Module) -> bool:
     return "forward" in module.__dict__ or has_hooks(module)
 
 
-def needs_module_call(module: torch.nn.Module) -> bool:
-    """Whether `nn.Module.__call__` has more to do than to call forward. torch.fx and torch.export replace it."""
-    own = module.__dict__
-    return "forward" in own or "_compiled_call_impl" in own or _Module.__call__ is not _MODULE_CALL or has_hooks(module)
+def needs_module_call(own: dict[str, Any]) -> object:
+    """By a module's `__dict__`: whether `nn.Module.__call__`, which tracers replace, does more than call forward."""
+    return "forward" in own or "_compiled_call_impl" in own or _Module.__call__ is not _MODULE_CALL or _hooks_of(own)
 
 
 def fake_mode(shapes: Any) -> FakeTensorMode:
