@@ -16,7 +16,7 @@ def test_the_kernels_compile(target):
     command = [sys.executable, Path(__file__).with_name("compile_offline.py"), target]
     environment = {**os.environ, "TRITON_INTERPRET": "0", "PYTHONPATH": os.pathsep.join(sys.path)}
     kernels = json.loads(subprocess.check_output(command, env=environment))
-    assert len(kernels) == 14 and all(kernel["binary"] for kernel in kernels.values())
+    assert len(kernels) == 14 + (target == "sm_90") and all(kernel["binary"] for kernel in kernels.values())
     # This is read in the machine code, since an assembler may fuse what the PTX keeps apart. AMD's sine uses them.
     unfused = ["table"] + ["computed", "norm", "across heads", "shift", "norm of v"] * target.startswith("sm")
     if target.startswith("sm") and target != "sm_75":  # There the matmul itself is made of them.

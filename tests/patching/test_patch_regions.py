@@ -220,3 +220,14 @@ def test_a_graph_break_between_norm_and_rotation(build):
     torch.compiler.reset()
     compiled = torch.compile(patched, backend="eager", dynamic=True)
     torch.testing.assert_close(compiled(*[x.clone() for x in given]), stock(*given))
+
+
+def test_a_region_starts_after_a_generator_is_unpacked(build):
+    stock, patched, report = build(
+        "tables = (each[-5:] for each in [cos, sin][: 2 if flag else None])\n"
+        "overwrite(y)\n"
+        "x = self.q_norm(x)\n"
+        "cos, sin = tables\n"
+        "return apply_rope(x, cos, sin)"
+    )
+    assert compare(stock, patched) == ["plain"] and not report.fused

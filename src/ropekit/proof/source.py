@@ -83,7 +83,7 @@ def _instructions(code: CodeType) -> list[Any]:
 
 @functools.lru_cache(maxsize=1024)
 def local_names(tree: Definition) -> dict[str, list[ast.AST]]:
-    """Each local variable, with the nodes that bind it."""
+    """Each local variable, with the nodes that bind it, and any generator that it is set to."""
     found: dict[str, list[ast.AST]] = collections.defaultdict(list)
     foreign: set[str] = set()
     pending: list[ast.AST] = [tree.args, *(tree.body if isinstance(tree.body, list) else [tree.body])]
@@ -96,6 +96,9 @@ def local_names(tree: Definition) -> dict[str, list[ast.AST]]:
                 found[alias.asname or alias.name.partition(".")[0]].append(node)
         elif isinstance(node, ast.Name) and not isinstance(node.ctx, ast.Load):
             found[node.id].append(node)
+        elif isinstance(node, ast.Assign) and isinstance(node.value, ast.GeneratorExp):
+            for target in [each for each in node.targets if isinstance(each, ast.Name)]:
+                found[target.id].append(node.value)
         elif isinstance(node, ast.arg):
             found[node.arg].append(node)
         elif not isinstance(node, ast.alias) and (name := getattr(node, "name", getattr(node, "rest", None))):

@@ -87,6 +87,8 @@ class Tracer(Interpreter):
             binding, *others = scope.names.get(name, [None])
             if name in self.roots:
                 return self.read(self.roots[name], f"a_{name}")
+            if any(isinstance(each, ast.GeneratorExp) for each in (binding, *others)):
+                raise Refused("reads a generator")
             if others or not _is_timeless(binding):
                 return self.recorder.input(f"a_{name}")
             self.run([binding], scope)  # type: ignore[list-item]

@@ -162,7 +162,8 @@ def _multiply(
     sums = [tl.zeros((row.shape[1], TOKENS) if SWAPPED else (TOKENS, row.shape[1]), tl.float32) for row in rows]
     first = begin + head.to(tl.int32) % STEPS * M.block_k  # Heads start apart, to spread over the memory's channels.
     scales = _load_scales(side, tokens, index, live, head, places, exists, first, SWAPPED, M)
-    for step in range(STEPS):
+    # The compiler would unroll a known count. In a model the code comes from memory, and more of it is slower.
+    for step in range(STEPS + (tokens.total < 0).to(tl.int32)):
         at = begin + (step + head.to(tl.int32)) % STEPS * M.block_k + tl.arange(0, M.block_k)
         x = _load_factor(hidden + at[None, :], live & (at[None, :] < M.hidden) if RAGGED else live, S)
         if M.scale_group > 0:
