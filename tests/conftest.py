@@ -1,3 +1,4 @@
+import functools
 import gc
 import importlib.util
 import os
@@ -71,6 +72,30 @@ def quicker_interpreter():
         mock.patch.object(interpreter, "_patch_lang", patch_once),
         mock.patch.object(interpreter.GridExecutor, "__call__", launch_afresh),
     ):
+        yield
+
+
+class MadeOnFirstUse:
+    def __init__(self, make):
+        self._make = functools.cache(make)
+
+    def __getattr__(self, name):
+        return getattr(self._make(), name)
+
+
+@pytest.fixture(autouse=True)
+def larger_tiles_on_first_use(request):
+    """Most tests have few tokens, and on a GPU would spend their time compiling tiles that they never launch."""
+    if not GPU or request.node.get_closest_marker("gpu"):
+        yield
+        return
+    from ropekit.backends.triton import launch
+
+    def lazily(launcher, misaligned, tile, small_index, real=launch.TileKernel):
+        make = functools.partial(real, launcher, misaligned, tile, small_index)
+        return make() if vars(launcher).setdefault("first_tile", tile) == tile else MadeOnFirstUse(make)
+
+    with mock.patch.object(launch, "TileKernel", lazily):
         yield
 
 

@@ -71,7 +71,7 @@ def _for_rotation(layout: Layout) -> Tiles:
         tiles, large = [(1.5 * tokens_a_mb, light)], heavy
     else:
         in_l2 = Tile(4, 32, 2, positions_first=cos is None, keeps_table="positions" in views)
-        small = light if looked_up or layout.options.v_eps is not None else in_l2._replace(bytes_a_thread=16)
+        small = Tile(4, 16, positions_first=True, keeps_table="positions" in views)
         tiles = [(1.2 * tokens_a_mb, small), ((6 if head_major else 20) * tokens_a_mb, in_l2)]
         if padded:
             large = Tile(4, 64, 2)
