@@ -1,5 +1,6 @@
 """The plugin on single attention modules, against vLLM's own forward. test_vllm.py runs these tests."""
 
+import contextlib
 import copy
 import importlib.util
 import os
@@ -15,6 +16,7 @@ import vllm
 from engines import ARGUMENTS, SIZES, counted, plugin_log
 from torch import nn
 from torch.testing import assert_close
+from torch.utils._python_dispatch import BaseTorchDispatchMode
 from transformers import Qwen3Config
 from vllm import envs
 from vllm.config import set_current_vllm_config
@@ -227,7 +229,17 @@ def with_fp8_weights(linear, by, monkeypatch, factor=1):
             keys.kFp8Dynamic128Sym,
             (outputs // 128, hidden // 128),
         ),
-    }[by]
+    }[by.partition(",")[0]]
+    if by == "block, quantising itself":
+
+        def apply_block_scaled_mm(self, A, B, As, Bs, multiply=cls.apply_block_scaled_mm):
+            x, scale = self.quant_fp8(A)
+            return multiply(self, x, B, scale, Bs)
+
+        members = {"apply_input_quant": False, "apply_block_scaled_mm": apply_block_scaled_mm}
+        cls = type("FlashInferFp8DeepGemmDynamicBlockLinearKernel", (cls,), members)
+        monkeypatch.setattr(cutlass.QuantFP8, "forward_cuda", cutlass.QuantFP8.forward_native)
+    by = by.partition(",")[0]
     monkeypatch.setattr(cls, "is_supported", lambda *_: (True, None))
     monkeypatch.setattr(cutlass.ops, "cutlass_scaled_mm", mock.Mock(side_effect=scaled_mm))
     settings = base.Fp8LinearLayerConfig(weight_key, x_key, tuple(shape), *[linear.weight.dtype] * 2)
@@ -242,7 +254,7 @@ def with_fp8_weights(linear, by, monkeypatch, factor=1):
     return cutlass.ops.cutlass_scaled_mm
 
 
-@pytest.mark.parametrize("by", ["tensor", "channel", "block"])
+@pytest.mark.parametrize("by", ["tensor", "channel", "block", "block, quantising itself"])
 def test_the_launch_takes_in_fp8_weights(config, build, monkeypatch, by):
     monkeypatch.setitem(globals(), "HEAD", 128)
     monkeypatch.setitem(globals(), "HIDDEN", 256)
@@ -272,6 +284,18 @@ def test_fp8_weights_that_the_launch_would_misread_stay_with_vllm(config, build,
         assert_close(step(config, module), theirs, atol=0.01, rtol=0.01)
     assert count.endswith("1 of 1 attention layers, 0 of them with their qkv projection")
     assert ["leaves the projection" in line for line in warned] == [True] * (factor != 1)
+
+
+def test_the_dispatcher_is_skipped_only_while_nothing_watches(config, build):
+    module = build()
+    fuse(config, module)
+    for watched in (False, True):
+        with (
+            torch.profiler.profile() as profile,
+            BaseTorchDispatchMode() if watched else contextlib.nullcontext(),
+        ):
+            step(config, module)
+        assert any(event.name == "ropekit::vllm_prologue" for event in profile.events()) == watched
 
 
 def test_a_weight_that_is_later_stored_by_columns_is_not_misread(config, build):

@@ -162,10 +162,10 @@ def test_many_tokens_and_a_lone_bias_take_the_plain_patch():
 def test_compiled_code_runs_the_one_matmul_and_follows_a_change():
     stock, patched = models(num_hidden_layers=1)
     torch.compiler.reset()
-    compiled, ids = torch.compile(patched, fullgraph=True), IDS.to(DEVICE)
+    compiled, apart, ids = *[torch.compile(each, fullgraph=True) for each in (patched, stock)], IDS.to(DEVICE)
     with torch.no_grad():
-        torch.testing.assert_close(compiled(ids, use_cache=False).logits, stock(ids).logits, **CLOSE)
-        assert matmuls(lambda: stock(ids)) - matmuls(lambda: compiled(ids, use_cache=False)) >= 2
+        torch.testing.assert_close(*[each(ids, use_cache=False).logits for each in (compiled, apart)], **CLOSE)
+        assert matmuls(lambda: apart(ids, use_cache=False)) - matmuls(lambda: compiled(ids, use_cache=False)) == 2
         for model in (stock, patched):
             CHANGES["new data"](*layers_of(model))
         with pytest.warns(ropekit.SlowPathWarning, match="do not lie side by side"):

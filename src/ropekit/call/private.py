@@ -274,6 +274,17 @@ def register_decomposition(name: str, function: Callable[..., Any], library: tor
     torch.library.register_torch_dispatch(name, FunctionalTensorMode, rule, lib=library)
 
 
+def skip_dispatcher(overload: Any, function: Callable[..., Any]) -> None:
+    """An operator that has just been defined then calls its function directly, unless something traces or watches."""
+    dispatch = getattr(overload, "_op", None)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        is_real = args and type(args[0]) is Tensor and not args[0].is_meta and not mode_is_active()
+        return (function if is_real else dispatch)(*args, **kwargs)  # type: ignore[misc]
+
+    overload._op = call
+
+
 def size_hint(shape_env: Any, size: Any) -> int:
     """A symbolic size as it was when it was traced, with no guard. One that depends on values counts as large."""
     known = shape_env.backed_var_to_val if hasattr(shape_env, "backed_var_to_val") else shape_env.var_to_val

@@ -112,6 +112,7 @@ def _for_projection(layout: Layout) -> Tiles:
     most = most_tokens(cores, heads, layout.sides["q"].shape[-1], layout.options.packed)
 
     def tile(warps: int, stages: int, tokens: int, split_k: int = 1) -> Tile:
+        stages += 2 * ("hidden_scale" in layout.views and tokens == 16)  # A step of FP8 has half the bytes.
         return Tile(warps, 16, by_head=True, stages=stages, matmul=Matmul(tokens, block_k, split_k))
 
     few: Tiles = [(tokens, tile(4, 4, tokens, split_k)) for tokens in (16, 32)]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import operator
 from typing import Any
 
@@ -74,7 +75,7 @@ def fused(
         others = [*nodes_in(path.outputs), *[node for name, node in tensors.items() if name not in ("q", "k", "v")]]
         others = [new.get(node, node) for node in others]
         if linear not in ancestors(others, lambda node: () if node is launch else [new.get(n, n) for n in node.data]):
-            settings = settings._replace(cuts=cuts, most_projected=most, matmul=module.linear.matmul)
+            settings = dataclasses.replace(settings, cuts=cuts, most_projected=most, matmul=module.linear.matmul)
             new, _ = replaced(settings, factors := Node("factors", linears.factors, (hidden, module, settings.matmul)))
             new[linear] = Node("linear", operators.project, (hidden, factors, module.width, settings))
     return with_replacements(path, new), settings

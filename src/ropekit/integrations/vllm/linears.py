@@ -83,14 +83,14 @@ def factors(x: Tensor, layer: Any, matmul: str) -> tuple[Any, ...]:
     return x, stored.weight, layer.bias, x_scale, stored.block_scale
 
 
-def multiply(given: Factors, matmul: str, shape: list[int], dtype: torch.dtype) -> Tensor:
+def multiply(given: Factors, matmul: str, outputs: int, dtype: torch.dtype) -> Tensor:
     """With vLLM's own matmul."""
     x, weight, bias, x_scale, weight_scale = given
     if matmul == PLAIN:
         return F.linear(x, weight, bias)
     named = {"A": x, "B": weight, "As": x_scale, "Bs": weight_scale}
     if not _has_blocks(matmul):
-        return _kernels[matmul].apply_scaled_mm(**named, out_dtype=dtype, bias=bias, output_shape=shape)
+        return _kernels[matmul].apply_scaled_mm(**named, out_dtype=dtype, bias=bias, output_shape=[len(x), outputs])
     result = _kernels[matmul].apply_block_scaled_mm(**named)
     return result if bias is None else result + bias
 

@@ -1,12 +1,14 @@
 """What a fused forward runs. vLLM traces once for all token counts, so whatever depends on them is in an operator."""
 
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from ...call.description import Call, Options
+from ...call.private import skip_dispatcher
 from ...proof.tables import View
 from ...torch_ops.operators import LIBRARY
 from ...torch_ops.projection import Cut
@@ -19,7 +21,8 @@ from .private import encode_layer_name as encoded
 PROLOGUE = "ropekit::vllm_prologue"
 
 
-class Settings(NamedTuple):
+@dataclass(frozen=True, eq=False)  # Each call looks its plan up by it, and comparing all this would be slow.
+class Settings:
     """Of a launch. Its tensors are those of a `Call` that `names` lists, then any `Factors`."""
 
     layout: Layout
@@ -34,7 +37,7 @@ class Settings(NamedTuple):
 
 def project(hidden: Tensor, factors: tuple[Any, ...], outputs: int, settings: Settings) -> Tensor:
     limits = settings.matmul, outputs, hidden.dtype, settings.most_projected
-    result = torch.ops.ropekit.vllm_project.default([*factors], *limits)
+    result = torch.ops.ropekit.vllm_project.default(factors[0], [*factors[1:]], *limits)
     return result if hidden.dim() == 2 else result.view(*hidden.shape[:-1], outputs)
 
 
@@ -58,16 +61,17 @@ def attention(layer: Any, q: Tensor, k: Tensor | None, latent: Tensor | None, ou
     return output
 
 
-def _project(factors: list[Tensor | None], matmul: str, outputs: int, dtype: torch.dtype, most: int) -> Tensor:
+def _project(
+    x: Tensor, others: list[Tensor | None], matmul: str, outputs: int, dtype: torch.dtype, most: int
+) -> Tensor:
     """qkv, or only its shape where the prologue will project. Apart from that, it stays in a piece's CUDA graph."""
-    given = Factors._make(factors)
-    if (tokens := given.x.shape[0]) <= most:
-        return _fake_project(factors, matmul, outputs, dtype, most)
-    return linears.multiply(given, matmul, [tokens, outputs], dtype)
+    if x.shape[0] <= most:
+        return _fake_project(x, others, matmul, outputs, dtype, most)
+    return linears.multiply(Factors._make([x, *others]), matmul, outputs, dtype)
 
 
-def _fake_project(factors: Any, matmul: str, outputs: int, dtype: torch.dtype, most: int) -> Tensor:
-    return factors[0].new_empty(factors[0].shape[0], outputs, dtype=dtype)
+def _fake_project(x: Tensor, others: object, matmul: str, outputs: int, dtype: torch.dtype, most: int) -> Tensor:
+    return x.new_empty(x.shape[0], outputs, dtype=dtype)
 
 
 def _prologue(
@@ -118,5 +122,6 @@ def _describe(settings: Settings, q: Tensor, k: Any, v: Any, q_scale: Any, cache
 LIBRARY.define("vllm_project" + torch.library.infer_schema(_project, mutates_args=()))
 LIBRARY.define("vllm_prologue" + torch.library.infer_schema(_prologue, mutates_args=("q", "k", "v")))
 for _name, _real, _fake in (("vllm_project", _project, _fake_project), ("vllm_prologue", _prologue, lambda *_: None)):
+    skip_dispatcher(getattr(torch.ops.ropekit, _name).default, _real)  # It would take a quarter of a layer's host time.
     LIBRARY.impl(_name, _real, "CompositeExplicitAutograd")
     torch.library.register_fake(f"ropekit::{_name}", _fake, lib=LIBRARY)  # type: ignore[arg-type]
