@@ -83,7 +83,7 @@ def _peak(row: Row) -> str:
 def language_models() -> str:
     rows = [row for part in ("generate", "whole", "decode", "train") for row in rows_of("model", part=part)]
     rows += [row | {"part": "train, compiled"} for row in rows_of("compiled", part="train")]
-    variants = ["patch", "fuse_projection", *{"as sm_80"} & {row["variant"] for row in rows}, "packed"]
+    variants = ["patch", "fuse_projection", "as sm_80", "packed"]
     return _speedups(rows, variants, lambda row: _peak(row) * (row["part"] == "train"))
 
 
@@ -99,21 +99,22 @@ def vllm() -> str:
 
     names, lines = ("decode_us", "prefill_us", "tokens_per_s", "first_token_us"), []
     words = {"projection": "The plugin", "launch": "Without its projection", "stock,AGAIN=1": "A second stock engine"}
-    for (model, _), (stock, *others) in grouped(rows_of("vllm"), "model", "card").items():
+    for (model, card), (stock, *others) in grouped(rows_of("vllm"), "model", "card").items():
         step = ", ".join(f"{statistics.median(own):.0f}" for own in stock.get("decode_us", {}).values())
         for row in others:
             gaps = ", ".join(f"{row['logprobs'][way]['mean']:.3f}" for way in ("together", "yardstick"))
             lines.append(
                 [
                     model,
+                    card,
                     words.get(row["variant"], row["variant"]),
                     step,
                     *[cell(name, row, stock) for name in names],
                     gaps,
                 ]
             )
-    header = ["Shape", "Variant", "Stock's decode, µs", "Decode", "Prefill", "Tokens a second", "First token", "Gaps"]
-    return table(header, lines)
+    header = ["Stock's decode, µs", "Decode", "Prefill", "Tokens a second", "First token", "Gaps"]
+    return table(["Shape", "Card", "Variant", *header], lines)
 
 
 def between() -> str:
@@ -121,7 +122,7 @@ def between() -> str:
         return lambda row: f"{best_rival(row) / row['us'][name]:.2f}x" if name in row["us"] else ""
 
     lines = {"`Rope`": lambda row: f"{us(row['us']['Rope'])} ({ours('Rope')(row)})", "`rotate`": ours("rotate")}
-    return by_tokens(rows_of("between"), lines | {"`rotate`, given rows": ours("rotate, rows")}, "job", "card")
+    return by_tokens(rows_of("between"), lines, "job", "card")
 
 
 def mla() -> str:
@@ -177,9 +178,11 @@ def projection() -> str:
         cells = [spread(own[rival] / own["fuse_projection"] for own in few) for rival in rivals]
         cells.append(spread([rows[0]["limit"] / own["fuse_projection"] for own in few], ".0%"))
         cells.append(spread(own[rivals[1]] / own["fuse_projection"] for own in many))
+        joined = [row["us"] for row in rows_of("projection_sm80", model=group[0]) if row["tokens"] <= 256]
+        cells.append(", ".join(spread(own[rival] / own["fuse_projection"] for own in joined) for rival in rivals))
         lines.append([group[0] + " *" * (not rows[0]["tuned"]), group[1], us(few[0]["fuse_projection"]), *cells])
     header = ["µs at 1 token", "To 16: over one matmul", "Over three", "Of the limit", "32 to 2048: over three"]
-    return table(["Shape", "Card", *header], lines)
+    return table(["Shape", "Card", *header, "As sm_80, to 256: over one, over three"], lines)
 
 
 def host() -> str:

@@ -26,6 +26,7 @@ class Served:
     def __init__(self, folder: Path, config: dict[str, Any], arguments: dict[str, Any], batches: list[int]) -> None:
         arguments = engine_arguments(folder, config, batches) | arguments
         is_apart = arguments.pop("apart", False)
+        arguments["compilation_config"]["splitting_ops"] = arguments.pop("splitting_ops", None)
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(is_apart))
         import vllm
 

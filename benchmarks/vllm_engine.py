@@ -7,12 +7,10 @@ in a process of its own. They are then read in rounds, one at a time.
 
 A variant is stock, launch (norm, rotation and cache write in one) or projection (that, in the qkv matmul). It may go on
 with environment variables, as in launch,ROPEKIT_PDL=0. A second stock, such as stock,AGAIN=1, shows the noise.
+With FP8 weights, stock,VLLM_DISABLED_KERNELS=CutlassFp8LinearKernel shows how far vLLM's own kernels are apart.
 
-Inductor tunes its kernels by timing them, which engines that start together disturb. Gemma 4's chains of norms may then
-differ by more than the plugin gains. Give that shape a run of its own, and compare the `kernels` in the results:
-
-    TORCHINDUCTOR_DETERMINISTIC=1 python benchmarks/vllm_engine.py --json FILE --models Gemma-4 \\
-        --variants stock stock,AGAIN=1 projection
+Inductor tunes its kernels by timing them, which engines that start together can disturb. If a result surprises,
+compare the `kernels` in it, or set TORCHINDUCTOR_DETERMINISTIC=1.
 """
 
 from __future__ import annotations
@@ -73,6 +71,9 @@ MODELS = {
     "Gemma-4": (_GEMMA, {"attention_config": {"backend": "TRITON_ATTN"}}),
     "MLA": (_MLA, {}),
     "Qwen3-0.6B-apart": (_SMALL, {"apart": True}),  # The engine has a process of its own, as in a server.
+    # vLLM's cache write, and so the plugin's launch, is inside the CUDA graphs of prefill too.
+    "Qwen3-0.6B-apart-captured": (_SMALL, {"apart": True, "splitting_ops": ["vllm::unified_attention_with_output"]}),
+    "Qwen3-0.6B-captured": (_SMALL, {"splitting_ops": ["vllm::unified_attention_with_output"]}),
     "Qwen3-0.6B-eager": (_SMALL, {"enforce_eager": True}),
 }
 VARIANTS = {

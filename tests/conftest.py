@@ -43,6 +43,7 @@ def pytest_unconfigure():
 def pytest_collection_modifyitems(items):
     if GPU:  # Of many workers, most would otherwise wait at the end for a few long tests.
         items.sort(key=lambda item: not {"torch_ops", "backends", "test_wheel.py"} & {*item.path.parts[-2:]})
+        items.sort(key=lambda item: "aotinductor" not in item.name)
     for item in items:
         if item.get_closest_marker("gpu") and not GPU:
             item.add_marker(pytest.mark.skip(reason="needs a CUDA device"))
