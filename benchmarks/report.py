@@ -127,10 +127,11 @@ def between() -> str:
 
 def mla() -> str:
     def cell(row: Row) -> str:
-        limit = f", {row['limit'] / row['us']['Rope']:.0%} of the limit" * (row["tokens"] == 16384)
-        return f"{us(row['us']['Rope'])} ({best_rival(row) / row['us']['Rope']:.2f}x){limit}"
+        cards = rows_of("mla", job=row["job"], tokens=16384) * (row["tokens"] == 16384)
+        limits = [f", {own['limit'] / own['us']['Rope']:.0%} of an {own['card']}'s limit" for own in cards]
+        return f"{us(row['us']['Rope'])} ({best_rival(row) / row['us']['Rope']:.2f}x){''.join(limits)}"
 
-    return by_tokens(rows_of("mla"), {"`Rope`": cell}, "job", "card")
+    return by_tokens(rows_of("mla", card="H100"), {"`Rope`": cell}, "job", "card")
 
 
 def onnx_runtime() -> str:

@@ -215,7 +215,7 @@ def scaled_mm(a, b, scale_a, scale_b, out_dtype, bias=None):
     return (values(a, scale_a) @ values(b, scale_b) + (0 if bias is None else bias)).to(out_dtype)
 
 
-def with_fp8_weights(linear, by, monkeypatch, factor=1):
+def with_fp8_weights(linear, by, monkeypatch, factor=1, method="Fp8LinearMethod"):
     from vllm.model_executor.kernels.linear.fp8 import base, cutlass
     from vllm.model_executor.layers.quantization.utils import quant_utils as keys
 
@@ -229,17 +229,7 @@ def with_fp8_weights(linear, by, monkeypatch, factor=1):
             keys.kFp8Dynamic128Sym,
             (outputs // 128, hidden // 128),
         ),
-    }[by.partition(",")[0]]
-    if by == "block, quantising itself":
-
-        def apply_block_scaled_mm(self, A, B, As, Bs, multiply=cls.apply_block_scaled_mm):
-            x, scale = self.quant_fp8(A)
-            return multiply(self, x, B, scale, Bs)
-
-        members = {"apply_input_quant": False, "apply_block_scaled_mm": apply_block_scaled_mm}
-        cls = type("FlashInferFp8DeepGemmDynamicBlockLinearKernel", (cls,), members)
-        monkeypatch.setattr(cutlass.QuantFP8, "forward_cuda", cutlass.QuantFP8.forward_native)
-    by = by.partition(",")[0]
+    }[by]
     monkeypatch.setattr(cls, "is_supported", lambda *_: (True, None))
     monkeypatch.setattr(cutlass.ops, "cutlass_scaled_mm", mock.Mock(side_effect=scaled_mm))
     settings = base.Fp8LinearLayerConfig(weight_key, x_key, tuple(shape), *[linear.weight.dtype] * 2)
@@ -248,20 +238,21 @@ def with_fp8_weights(linear, by, monkeypatch, factor=1):
     stored = torch.randn(shape).to(torch.float8_e4m3fn)
     linear.weight, linear.weight_scale = stored if by == "block" else stored.T, 0.05 + 0.1 * torch.rand(scales)
     linear.input_scale = torch.tensor(0.02) if by == "tensor" else None
-    linear.quant_method = types.SimpleNamespace(
-        fp8_linear=kernel, apply=lambda *args, **kw: factor * kernel.apply_weights(*args, **kw)
-    )
+    apply = staticmethod(lambda *args, **kwargs: factor * kernel.apply_weights(*args, **kwargs))
+    linear.quant_method = type(
+        method, (), {"kernel" if "ModelOpt" in method else "fp8_linear": kernel, "apply": apply}
+    )()
     return cutlass.ops.cutlass_scaled_mm
 
 
-@pytest.mark.parametrize("by", ["tensor", "channel", "block", "block, quantising itself"])
-def test_the_launch_takes_in_fp8_weights(config, build, monkeypatch, by):
+@pytest.mark.parametrize(("by", "method"), [("tensor", "ModelOpt"), ("channel", "Fp8PtpcOnline"), ("block", "Fp8")])
+def test_the_launch_takes_in_fp8_weights(config, build, monkeypatch, by, method):
     monkeypatch.setitem(globals(), "HEAD", 128)
     monkeypatch.setitem(globals(), "HIDDEN", 256)
     monkeypatch.setattr(config.model_config, "get_hidden_size", lambda: HIDDEN)
     module = build(dtype=torch.float16, qkv_bias=True)
-    matmul, many = with_fp8_weights(module.qkv_proj, by, monkeypatch), {"tokens": 33, "slots": torch.arange(33)}
-    calls = [{}, many | {"positions": torch.arange(33)}]
+    matmul = with_fp8_weights(module.qkv_proj, by, monkeypatch, method=f"{method}LinearMethod")
+    calls = [{}, {"tokens": 33, "slots": torch.arange(33), "positions": torch.arange(33)}]
     theirs = [step(config, module, **call) for call in calls]
     with ropekit.use_backend("triton"):
         assert fuse(config, module) == ["ropekit fused 1 of 1 attention layers, 1 of them with their qkv projection"]
@@ -272,18 +263,27 @@ def test_the_launch_takes_in_fp8_weights(config, build, monkeypatch, by):
     assert [len(call.args[0]) for call in matmul.call_args_list] == [33]
 
 
-@pytest.mark.parametrize(("by", "factor"), [("channel", 2), ("block", 1)], ids=["a further step", "narrow heads"])
-def test_fp8_weights_that_the_launch_would_misread_stay_with_vllm(config, build, monkeypatch, by, factor):
+@pytest.mark.parametrize(
+    ("by", "factor", "method"),
+    [
+        ("channel", torch.tensor([1, 1, 1, -1], dtype=torch.float16).repeat_interleave(64), "Fp8LinearMethod"),
+        ("channel", 1, "CompressedTensorsLinearTransformMethod"),
+        ("block", 1, "Fp8LinearMethod"),
+    ],
+    ids=["a step on v beside a large k", "a method with steps of its own", "narrow heads"],
+)
+def test_fp8_weights_that_the_launch_would_misread_stay_with_vllm(config, build, monkeypatch, by, factor, method):
     monkeypatch.setitem(globals(), "HIDDEN", 128)
     monkeypatch.setattr(config.model_config, "get_hidden_size", lambda: HIDDEN)
     module = build(dtype=torch.float16)
-    with_fp8_weights(module.qkv_proj, by, monkeypatch, factor)
-    theirs = step(config, module)
+    with_fp8_weights(module.qkv_proj, by, monkeypatch, factor, method)
+    module.k_norm.weight.data[0] = 8000
+    theirs = step(config, module)[1][..., HEAD:]
     with ropekit.use_backend("triton"):
         *warned, count = fuse(config, module)
-        assert_close(step(config, module), theirs, atol=0.01, rtol=0.01)
+        assert_close(step(config, module)[1][..., HEAD:], theirs, atol=0.01, rtol=0.01)
     assert count.endswith("1 of 1 attention layers, 0 of them with their qkv projection")
-    assert ["leaves the projection" in line for line in warned] == [True] * (factor != 1)
+    assert ["leaves the projection" in line for line in warned] == [True] * torch.is_tensor(factor)
 
 
 def test_the_dispatcher_is_skipped_only_while_nothing_watches(config, build):
@@ -471,7 +471,7 @@ def subclass(instance):
         (lambda m, _: (m.q_norm, "_forward_hooks", {0: print}), "calls q_norm, which is hooked"),
         (lambda m, _: (m.attn, "attn_backend", None), "raised AttributeError"),
         # Only the start-up check can see these.
-        (lambda m, _: (type(m.attn.impl), "do_kv_cache_update", write_k_for_v), "check, the cache differs"),
+        (lambda m, _: (type(m.attn.impl), "do_kv_cache_update", write_k_for_v), "rest of the cache differs"),
         (lambda m, _: (m.q_norm, "_forward_method", torch.neg), "check, q differs"),
         (lambda *_: (f"{PLUGIN}.operators.run", lambda *args: None), "in the start-up check"),
     ],

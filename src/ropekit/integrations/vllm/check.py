@@ -85,7 +85,9 @@ def _seen_by_attention(
             forward(module, **arguments)
     if not seen:
         raise Refused("in the start-up check, its attention did not run")
-    return seen | {"the cache": cache}
+    widths = [dim for _, dim in layout.heads[:0:-1]] if layout.is_latent else layer.head_size
+    first, second = cache.split(widths, -1)  # Apart, since large values in one would hide an error in the other.
+    return seen | {"the cache": first, "the rest of the cache": second}
 
 
 def _is_close(ours: object, theirs: object, dtype: torch.dtype) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from typing import Any, NamedTuple
 
 import torch
@@ -15,12 +16,9 @@ from ...torch_ops.projection import Cut
 from . import private
 
 # Hopper's. Each is one opaque matmul, so the compiler loses nothing when an operator hides it.
-FP8_KERNELS = (
-    "CutlassFp8LinearKernel",
-    "CutlassFp8BlockLinearKernel",
-    "DeepGemmFp8BlockLinearKernel",
-    "FlashInferFp8DeepGemmDynamicBlockLinearKernel",
-)
+FP8_KERNELS = ("CutlassFp8LinearKernel", "CutlassFp8BlockLinearKernel", "DeepGemmFp8BlockLinearKernel")
+# Those that only call their kernel. Others may transform its input or its result.
+_FP8_METHODS = re.compile("(Fp8|Fp8(PerTensor|PerBlock|Ptpc)Online|FBGEMMFp8|CompressedTensors|ModelOpt)LinearMethod")
 PLAIN = "F.linear"
 _kernels: dict[str, Any] = {}  # by `Linear.matmul`. They hold no weights.
 
@@ -53,7 +51,7 @@ def as_linear(module: nn.Module) -> Linear | None:
 
 def _matmul(layer: Any) -> str:
     method, kernel = layer.quant_method, _kernel_of(layer)
-    if type(kernel).__name__ in FP8_KERNELS:
+    if type(kernel).__name__ in FP8_KERNELS and _FP8_METHODS.fullmatch(type(method).__name__):
         _kernels.setdefault(name := f"{type(kernel).__name__}: {kernel.config}", kernel)
         return name
     is_plain = type(method) is private.UnquantizedLinearMethod and not getattr(layer, "use_skinny_gemm", False)
@@ -61,7 +59,8 @@ def _matmul(layer: Any) -> str:
 
 
 def _kernel_of(layer: Any) -> Any:
-    return getattr(getattr(layer, "scheme", layer.quant_method), "fp8_linear", None)
+    owner = getattr(layer, "scheme", layer.quant_method)
+    return getattr(owner, "fp8_linear", None) or getattr(owner, "kernel", None)
 
 
 def _has_blocks(matmul: str) -> bool:
@@ -73,13 +72,12 @@ def factors(x: Tensor, layer: Any, matmul: str) -> tuple[Any, ...]:
     x = x.flatten(0, -2)
     if matmul == PLAIN:
         return x, layer.weight, layer.bias, None, None
-    kernel, x_scale = _kernel_of(layer), None
+    kernel = _kernel_of(layer)
     stored = kernel._get_layer_params(layer)
     if not _has_blocks(matmul):
         x, x_scale = kernel.quant_fp8(x, *stored[2:])
         return x, stored[0], layer.bias, x_scale, stored[1]
-    if kernel.apply_input_quant:
-        x, x_scale = kernel.quant_fp8(x, stored.input_scale, stored.input_scale_ub, use_triton=kernel.use_triton)
+    x, x_scale = kernel.quant_fp8(x, stored.input_scale, stored.input_scale_ub, use_triton=kernel.use_triton)
     return x, stored.weight, layer.bias, x_scale, stored.block_scale
 
 
@@ -93,14 +91,6 @@ def multiply(given: Factors, matmul: str, outputs: int, dtype: torch.dtype) -> T
         return _kernels[matmul].apply_scaled_mm(**named, out_dtype=dtype, bias=bias, output_shape=[len(x), outputs])
     result = _kernels[matmul].apply_block_scaled_mm(**named)
     return result if bias is None else result + bias
-
-
-def quantised(given: Factors, matmul: str) -> Factors:
-    """For the launch, where vLLM's matmul would have made x FP8 itself."""
-    if given.weight_scale is None or given.x_scale is not None:
-        return given
-    x, x_scale = _kernels[matmul].quant_fp8.forward_cuda(given.x)
-    return given._replace(x=x, x_scale=x_scale)
 
 
 def projecting(call: Call, given: Factors, matmul: str, cuts: tuple[Cut, ...]) -> Call:

@@ -92,9 +92,8 @@ def _prologue(
         q_scale = None
     elif q_scale is not None and q_scale.numel() > 1:  # vLLM has one for each head of k.
         q_scale = q_scale.repeat_interleave(q.shape[1] // q_scale.numel())
-    tensors, factors = tensors[: len(settings.names)], tensors[len(settings.names) :]
-    if tokens <= settings.most_projected:
-        tensors += linears.quantised(Factors._make(factors), settings.matmul)
+    if tokens > settings.most_projected:
+        tensors = tensors[: len(settings.names)]
     run(_describe, (settings,), (q, k, v, q_scale, cache, slots, k_scale, v_scale, *tensors))
 
 
