@@ -62,8 +62,7 @@ def by_tokens(rows: list[Row], lines: dict[str, Callable[[Row], str]], *keys: st
     for group, own in grouped(rows, *keys).items():
         for index, (name, cell) in enumerate(lines.items()):
             cells = {row["tokens"]: cell(row) for row in own}
-            if any(cells.values()):
-                body.append([*(group if index == 0 else [""] * len(group)), name, *[cells.get(n, "") for n in counts]])
+            body.append([*(group if index == 0 else [""] * len(group)), name, *[cells.get(n, "") for n in counts]])
     return table([*map(str.capitalize, keys), "Tokens:", *counts], body)
 
 
@@ -117,11 +116,16 @@ def vllm() -> str:
     return table(["Shape", "Card", "Variant", *header], lines)
 
 
-def between() -> str:
-    def ours(name: str) -> Callable[[Row], str]:
-        return lambda row: f"{best_rival(row) / row['us'][name]:.2f}x" if name in row["us"] else ""
+def _speed(row: Row, verb: str) -> str:
+    return f"{best_rival(row) / row['us'][verb]:.2f}x"
 
-    lines = {"`Rope`": lambda row: f"{us(row['us']['Rope'])} ({ours('Rope')(row)})", "`rotate`": ours("rotate")}
+
+def _time_and_speed(row: Row) -> str:
+    return f"{us(row['us']['Rope'])} ({_speed(row, 'Rope')})"
+
+
+def between() -> str:
+    lines = {"`Rope`": _time_and_speed, "`rotate`": lambda row: _speed(row, "rotate")}
     return by_tokens(rows_of("between"), lines, "job", "card")
 
 
@@ -129,7 +133,7 @@ def mla() -> str:
     def cell(row: Row) -> str:
         cards = rows_of("mla", job=row["job"], tokens=16384) * (row["tokens"] == 16384)
         limits = [f", {own['limit'] / own['us']['Rope']:.0%} of an {own['card']}'s limit" for own in cards]
-        return f"{us(row['us']['Rope'])} ({best_rival(row) / row['us']['Rope']:.2f}x){''.join(limits)}"
+        return _time_and_speed(row) + "".join(limits)
 
     return by_tokens(rows_of("mla", card="H100"), {"`Rope`": cell}, "job", "card")
 

@@ -164,6 +164,7 @@ def test_compiled_code_runs_the_one_matmul_and_follows_a_change():
     torch.compiler.reset()
     compiled, apart, ids = *[torch.compile(each, fullgraph=True) for each in (patched, stock)], IDS.to(DEVICE)
     with torch.no_grad():
+        torch.testing.assert_close(compiled(ids, use_cache=False).logits, stock(ids).logits, **CLOSE)
         torch.testing.assert_close(*[each(ids, use_cache=False).logits for each in (compiled, apart)], **CLOSE)
         assert matmuls(lambda: apart(ids, use_cache=False)) - matmuls(lambda: compiled(ids, use_cache=False)) == 2
         for model in (stock, patched):

@@ -160,14 +160,13 @@ def _multiply(
     head, begin = (block // M.split_k).to(tl.int64), (block % M.split_k).to(tl.int32) * M.split_size
     rows = [matrix.pointer + head * matrix.strides[0] + place * matrix.strides[1] for place in places]
     sums = [tl.zeros((row.shape[1], TOKENS) if SWAPPED else (TOKENS, row.shape[1]), tl.float32) for row in rows]
-    first = begin + head.to(tl.int32) % STEPS * M.block_k  # Heads start apart, to spread over the memory's channels.
-    scales = _load_scales(side, tokens, index, live, head, places, exists, first, SWAPPED, M)
+    scales = _load_scales(side, tokens, index, live, head, places, exists, _step_start(0, begin, head, M), SWAPPED, M)
     # The compiler would unroll a known count. In a model the code comes from memory, and more of it is slower.
     for step in range(STEPS + (tokens.total < 0).to(tl.int32)):
-        at = begin + (step + head.to(tl.int32)) % STEPS * M.block_k + tl.arange(0, M.block_k)
+        at = _step_start(step, begin, head, M) + tl.arange(0, M.block_k)
         x = _load_factor(hidden + at[None, :], live & (at[None, :] < M.hidden) if RAGGED else live, S)
         if M.scale_group > 0:
-            following = begin + (step + 1 + head.to(tl.int32)) % STEPS * M.block_k
+            following = _step_start(step + 1, begin, head, M)
             own, scales = scales, _load_scales(side, tokens, index, live, head, places, exists, following, SWAPPED, M)
         added: tl.tuple = ()
         for span in tl.static_range(len(rows)):
@@ -186,6 +185,12 @@ def _multiply(
             total *= scales[span][0] * scales[span][1]
         results = results + (total.T if SWAPPED else total,)
     return results, live
+
+
+@triton.jit
+def _step_start(step: tl.tensor, begin: tl.tensor, head: tl.tensor, M: tl.constexpr) -> tl.tensor:
+    """Within the hidden size. Heads start at different steps, which spreads their reads over the memory's channels."""
+    return begin + (step + head.to(tl.int32)) % (M.split_size // M.block_k) * M.block_k
 
 
 @triton.jit

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from typing import Any, NamedTuple
 
 import torch
@@ -18,7 +17,15 @@ from . import private
 # Hopper's. Each is one opaque matmul, so the compiler loses nothing when an operator hides it.
 FP8_KERNELS = ("CutlassFp8LinearKernel", "CutlassFp8BlockLinearKernel", "DeepGemmFp8BlockLinearKernel")
 # Those that only call their kernel. Others may transform its input or its result.
-_FP8_METHODS = re.compile("(Fp8|Fp8(PerTensor|PerBlock|Ptpc)Online|FBGEMMFp8|CompressedTensors|ModelOpt)LinearMethod")
+FP8_METHODS = (
+    "Fp8LinearMethod",
+    "Fp8PerTensorOnlineLinearMethod",
+    "Fp8PerBlockOnlineLinearMethod",
+    "Fp8PtpcOnlineLinearMethod",
+    "FBGEMMFp8LinearMethod",
+    "CompressedTensorsLinearMethod",
+    "ModelOptLinearMethod",
+)
 PLAIN = "F.linear"
 _kernels: dict[str, Any] = {}  # by `Linear.matmul`. They hold no weights.
 
@@ -35,8 +42,8 @@ class Factors(NamedTuple):
     x: Tensor
     weight: Tensor
     bias: Tensor | None
-    x_scale: Tensor | None = None
-    weight_scale: Tensor | None = None
+    x_scale: Tensor | None
+    weight_scale: Tensor | None
 
 
 def as_linear(module: nn.Module) -> Linear | None:
@@ -51,7 +58,7 @@ def as_linear(module: nn.Module) -> Linear | None:
 
 def _matmul(layer: Any) -> str:
     method, kernel = layer.quant_method, _kernel_of(layer)
-    if type(kernel).__name__ in FP8_KERNELS and _FP8_METHODS.fullmatch(type(method).__name__):
+    if type(kernel).__name__ in FP8_KERNELS and type(method).__name__ in FP8_METHODS:
         _kernels.setdefault(name := f"{type(kernel).__name__}: {kernel.config}", kernel)
         return name
     is_plain = type(method) is private.UnquantizedLinearMethod and not getattr(layer, "use_skinny_gemm", False)
