@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import json
 import os
@@ -26,7 +27,6 @@ class Served:
     def __init__(self, folder: Path, config: dict[str, Any], arguments: dict[str, Any], batches: list[int]) -> None:
         arguments = engine_arguments(folder, config, batches) | arguments
         is_apart = arguments.pop("apart", False)
-        arguments["compilation_config"]["splitting_ops"] = arguments.pop("splitting_ops", None)
         os.environ["VLLM_ENABLE_V1_MULTIPROCESSING"] = str(int(is_apart))
         import vllm
 
@@ -55,8 +55,9 @@ class Served:
         for batch in batches:
             self._generate(range(batch), 3)
 
-    def _generate(self, prompts: Any, steps: int, **options: Any) -> list[Any]:
-        ids = [{"prompt_token_ids": [(7 * i + 13 * j) % 1000 for j in range(PROMPT)]} for i in prompts]
+    def _generate(self, prompts: Any, steps: int, uneven: bool = False, **options: Any) -> list[Any]:
+        lengths = {i: PROMPT - uneven * 29 * i % PROMPT for i in prompts}
+        ids = [{"prompt_token_ids": [(7 * i + 13 * j) % 1000 for j in range(n)]} for i, n in lengths.items()]
         sampling = self.sampling(temperature=0, max_tokens=steps, ignore_eos=True, detokenize=False, **options)
         return [result.outputs[0] for result in self.llm.generate(ids, sampling, use_tqdm=False)]
 
@@ -73,9 +74,10 @@ class Served:
         return {"fused": len(fusions), "projected": sum(fusion.projects for fusion in fusions)}
 
     def logprobs(self) -> dict[str, list[Any]]:
-        """For each prompt and step, the token and the likeliest tokens' log-probabilities."""
-        together = self._generate(range(max(self.batches)), CHECKED_STEPS, logprobs=20)
-        alone = [self._generate([i], CHECKED_STEPS, logprobs=20)[0] for i in range(min(ALONE, len(together)))]
+        """For each prompt and step, the token and the likeliest tokens' log-probabilities. Uneven prompts are padded."""
+        generate = functools.partial(self._generate, steps=CHECKED_STEPS, uneven=True, logprobs=20)
+        together = generate(range(max(self.batches)))
+        alone = [generate([i])[0] for i in range(min(ALONE, len(together)))]
 
         def steps(output: Any) -> list[Any]:
             likeliest = [{token: each.logprob for token, each in step.items()} for step in output.logprobs]

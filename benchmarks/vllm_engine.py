@@ -71,9 +71,6 @@ MODELS = {
     "Gemma-4": (_GEMMA, {"attention_config": {"backend": "TRITON_ATTN"}}),
     "MLA": (_MLA, {}),
     "Qwen3-0.6B-apart": (_SMALL, {"apart": True}),  # The engine has a process of its own, as in a server.
-    # vLLM's cache write, and so the plugin's launch, is inside the CUDA graphs of prefill too.
-    "Qwen3-0.6B-apart-captured": (_SMALL, {"apart": True, "splitting_ops": ["vllm::unified_attention_with_output"]}),
-    "Qwen3-0.6B-captured": (_SMALL, {"splitting_ops": ["vllm::unified_attention_with_output"]}),
     "Qwen3-0.6B-eager": (_SMALL, {"enforce_eager": True}),
 }
 VARIANTS = {
@@ -85,7 +82,7 @@ OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
 OVERHEAD_BYTES = 1.8e9  # of an engine: its CUDA context, activations and graphs
 REPLY_LIMIT_S = 60
 # In the order of taking, with their rounds. decode_us must follow tokens_per_s.
-READINGS = {"tokens_per_s": 9, "decode_us": 7, "prefill_us": 3, "first_token_us": 25}
+READINGS = {"tokens_per_s": 9, "decode_us": 7, "prefill_us": 3, "first_token_us": 41}
 
 
 class Engine:

@@ -87,16 +87,7 @@ def test_a_compiled_engine_has_one_operator_between_projection_and_attention(tmp
     assert compiled == (tokens, pytest.approx(logprobs, abs=0.1))
     assert counts == {"ropekit": LAUNCHES} and log[0].endswith("2 of them with their qkv projection")
     assert len(pieces) == 5
-    for before, between in (pieces[0:2], pieces[2:4]):
-        assert "ropekit.vllm_project.default" in before and not re.search("rotary|rms_norm", str(before[-8:]))
-        assert between == ["ropekit.vllm_prologue.default", "vllm.unified_attention_with_output"]
-
-
-def test_the_launch_stays_in_a_compiled_piece_where_vllms_cache_write_would(tmp_path):
-    tokens, logprobs = expected(saved_model(tmp_path, "qwen3"))
-    passes = {"fuse_rope_kvcache_cat_mla": False}  # It needs a GPU's build.
-    with engine(tmp_path, {"splitting_ops": ["vllm::unified_attention_with_output"], "pass_config": passes}) as llm:
-        with counted() as counts:
-            assert generated(llm) == (tokens, pytest.approx(logprobs, abs=1e-4))
-        assert len(llm.llm_engine.vllm_config.compilation_config.splitting_ops) == 1
-    assert counts == {"ropekit": LAUNCHES}
+    for before, between in (pieces[0:2], pieces[2:4]):  # Only attention is outside the pieces that CUDA graphs hold.
+        assert "ropekit.vllm_project.default" in before and "ropekit.vllm_prologue.default" in before
+        assert not re.search("rotary|rms_norm", str(before[before.index("ropekit.vllm_project.default") :]))
+        assert between == ["vllm.unified_attention_with_output"]

@@ -69,10 +69,9 @@ def load_and_fuse(projects: bool, worker: Any, load_model: Callable[..., None], 
 @torch.no_grad()
 def _fuse(worker: Any, projects: bool) -> tuple[dict[str, Fusion], dict[str, list[str]]]:
     """Each fused attention layer's `Fusion` by its name, and the other layers' names by reason."""
-    from . import check, forward, operators  # They import the names that have just been found.
+    from . import check, forward  # They import the names that have just been found.
 
     config, modules = worker.vllm_config, worker.get_model().modules()
-    private.split_as_the_cache_write(config, operators.PROLOGUE)
     holders = {layer: (module, name) for module in modules for name, layer in module.named_children()}
     outcomes: dict[Any, list[tuple[Callable[..., Any], Fusion | Exception]]] = collections.defaultdict(list)
 

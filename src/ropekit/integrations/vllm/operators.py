@@ -1,4 +1,8 @@
-"""What a fused forward runs. vLLM traces once for all token counts, so whatever depends on them is in an operator."""
+"""What a fused forward runs. vLLM traces once for all token counts, so whatever depends on them is in an operator.
+
+The operators stay inside the compiled pieces, and so in prefill's CUDA graphs, where they cost the host nothing. vLLM
+allows that for its own cache write too: the slots have a fixed address, and are -1 for the tokens that pad a batch.
+"""
 
 from dataclasses import dataclass
 from typing import Any
@@ -17,8 +21,6 @@ from . import linears, private
 from .linears import Factors
 from .private import LayerName, Layout, attend, attend_to_latent, attention_context, decode_layer_name
 from .private import encode_layer_name as encoded
-
-PROLOGUE = "ropekit::vllm_prologue"
 
 
 @dataclass(frozen=True, eq=False)  # Each call looks its plan up by it, and comparing all this would be slow.
@@ -44,7 +46,7 @@ def project(hidden: Tensor, factors: tuple[Any, ...], outputs: int, settings: Se
 def prologue(layer: Any, settings: Settings, variant: int, factors: Any, *tensors: Tensor) -> tuple[Any, ...]:
     """Attention's q, k and v, and room for its result. Only MLA reads k and v from elsewhere than the cache."""
     layout, q = settings.layout, tensors[0]
-    # Buffers from the compiled piece before have fixed addresses, which a CUDA graph of the next one needs.
+    # A buffer from the piece before attention has a fixed address, which a CUDA graph of the next one needs.
     output, q_out = q.new_empty(q.shape[0], *layout.output), q.new_empty(q.shape, dtype=layout.q_dtype)
     k = latent = None
     if layout.is_latent:
@@ -64,7 +66,7 @@ def attention(layer: Any, q: Tensor, k: Tensor | None, latent: Tensor | None, ou
 def _project(
     x: Tensor, others: list[Tensor | None], matmul: str, outputs: int, dtype: torch.dtype, most: int
 ) -> Tensor:
-    """qkv, or only its shape where the prologue will project. Apart from that, it stays in a piece's CUDA graph."""
+    """qkv, or only its shape where the prologue will project."""
     if x.shape[0] <= most:
         return _fake_project(x, others, matmul, outputs, dtype, most)
     return linears.multiply(Factors._make([x, *others]), matmul, outputs, dtype)

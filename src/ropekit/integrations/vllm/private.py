@@ -119,13 +119,6 @@ def attention_layers(config: Any) -> dict[str, nn.Module]:
     }
 
 
-def split_as_the_cache_write(config: Any, operator: str) -> None:
-    """Where vLLM keeps its cache write out of the compiled pieces, this operator stays out too."""
-    splitting = config.compilation_config.splitting_ops or []
-    if "vllm::unified_kv_cache_update" in splitting and operator not in splitting:
-        splitting.append(operator)
-
-
 class Layout(NamedTuple):
     """What the launch must know of an attention layer. With MLA, v is the latent."""
 
