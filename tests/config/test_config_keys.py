@@ -226,6 +226,15 @@ def test_nothing_is_assumed_of_an_unknown_type(keys, named):
         read_config({"model_type": "novel", "head_dim": 16, "max_position_embeddings": 64} | keys, pairing="half")
 
 
+@pytest.mark.parametrize("key", ["d_head", "head_size", "dim_head", "d_kv", "attn_head_dim", "size_per_head"])
+def test_an_unknown_types_own_word_for_the_head_size_is_not_passed_over(key):
+    config = {"model_type": "novel", "hidden_size": 64, "num_attention_heads": 4, "rope_theta": 9}
+    assert Rope.from_config(config | {key: 16}, pairing="half").head_dim == 16
+    with pytest.raises(ValueError, match=f"{key} is 32, but a head comes to 16.*head_dim="):
+        Rope.from_config(config | {key: 32}, pairing="half")
+    assert Rope.from_config(config | {key: 32}, pairing="half", head_dim=32).head_dim == 32
+
+
 @pytest.mark.parametrize(
     ("name", "keys", "powers"),
     [

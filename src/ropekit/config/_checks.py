@@ -30,6 +30,7 @@ _HARMLESS = re.compile(
     r"|position ids?\b|pos (weight|skipping)|nope (head )?dim|alibi bias max"
     r"|precision|fp32|float32|dtype|fus(e|ion)|flash|cache"  # how the rotation is computed
 )
+_HEAD_SIZE = re.compile(r"((attn|attention) )?(head (size|dims?|width)|(d|dim|size)( per)? head|d (k|kv|qk))")
 _ATTENTION = re.compile(r"(self )?(attn|attention)( (config|cfg|args|kwargs|params|parameters|settings))?")
 # Flags that change nothing when true. Any other changes nothing when false.
 _SWITCH = re.compile(
@@ -97,6 +98,9 @@ def _problems(model: Model, layers: list[Layer], arguments: Config) -> Iterator[
                         other = f"the rest of the config gives {shown(found[-1])}" if found else "no layer reads it"
                         topic = own if own in SHARED_KEYS else "scaling"
                         yield topic, f"{stated} is {shown(item)}{place}, but {other}"
+            elif not model.is_known and _HEAD_SIZE.fullmatch(_words(key)) and key not in _SIZES:
+                if value != arguments["head_dim"]:
+                    yield "head_dim", f"{key} is {shown(value)}{place}, but a head comes to {arguments['head_dim']}"
             elif pairing := looks_positional(key) and _pairing_said(key, value):
                 if pairing != stated_pairing(model):
                     yield "style", f"{key} is {shown(value)}{place}, which is not how {model.name} pairs values"
