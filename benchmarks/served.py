@@ -17,7 +17,7 @@ import torch
 PROMPT, STEPS, REPLAYS = 128, 32, 20
 ALONE, CHECKED_STEPS = 8, 6  # how many prompts also run one at a time, and for how long
 HOLD_CYCLES = 200_000_000  # longer than the host takes to queue a whole prefill
-ATTENTION = re.compile(r"FlashAttnFwd(?!Combine)|flash_fwd(?!.*combine)|^kernel_unified_attention|fmha")
+ATTENTION = re.compile(r"FlashAttnFwd(?!Combine)|flash_fwd(?!.*combine)|^kernel_(unified_attention|mha)|fmha")
 MATMUL = re.compile(r"nvjet|gemm|gemv|splitK|^project", re.IGNORECASE)
 
 
@@ -32,6 +32,7 @@ class Served:
 
         (folder / "config.json").write_text(json.dumps(config))
         self.batches, self.sampling = batches, vllm.SamplingParams
+        self.new_lengths = itertools.count(PROMPT + 3, 7)
         self.llm = vllm.LLM(**arguments)
         (self.model,) = [torch.nn.Module()] if is_apart else self.llm.apply_model(lambda model: model)
         # Dummy weights are so small that the output would not depend on the rotation.
@@ -55,16 +56,16 @@ class Served:
         for batch in batches:
             self._generate(range(batch), 3)
 
-    def _generate(self, prompts: Any, steps: int, uneven: bool = False, **options: Any) -> list[Any]:
-        lengths = {i: PROMPT - uneven * 29 * i % PROMPT for i in prompts}
+    def _generate(self, prompts: Any, steps: int, length: int | None = PROMPT, **options: Any) -> list[Any]:
+        lengths = {i: length or PROMPT - 29 * i % PROMPT for i in prompts}
         ids = [{"prompt_token_ids": [(7 * i + 13 * j) % 1000 for j in range(n)]} for i, n in lengths.items()]
         sampling = self.sampling(temperature=0, max_tokens=steps, ignore_eos=True, detokenize=False, **options)
         return [result.outputs[0] for result in self.llm.generate(ids, sampling, use_tqdm=False)]
 
-    def _seconds(self, batch: int, steps: int) -> float:
+    def _seconds(self, batch: int, steps: int, length: int = PROMPT) -> float:
         torch.cuda.synchronize()
         start = time.perf_counter()
-        self._generate(range(batch), steps)
+        self._generate(range(batch), steps, length)
         return time.perf_counter() - start
 
     def fused(self) -> dict[str, int]:
@@ -74,8 +75,8 @@ class Served:
         return {"fused": len(fusions), "projected": sum(fusion.projects for fusion in fusions)}
 
     def logprobs(self) -> dict[str, list[Any]]:
-        """For each prompt and step, the token and the likeliest tokens' log-probabilities. Uneven prompts are padded."""
-        generate = functools.partial(self._generate, steps=CHECKED_STEPS, uneven=True, logprobs=20)
+        """For each prompt, of uneven lengths, and step: the token and the likeliest tokens' log-probabilities."""
+        generate = functools.partial(self._generate, steps=CHECKED_STEPS, length=None, logprobs=20)
         together = generate(range(max(self.batches)))
         alone = [generate([i])[0] for i in range(min(ALONE, len(together)))]
 
@@ -105,6 +106,10 @@ class Served:
 
     def first_token_us(self, batch: int) -> float:
         return self._seconds(batch, 1) * 1e6
+
+    def uncaptured_us(self, batch: int) -> float | None:
+        """The first token of one prompt whose length is new, and too long for any CUDA graph."""
+        return self._seconds(1, 1, next(self.new_lengths)) * 1e6 if batch == 1 else None
 
     def prefill_us(self, batch: int) -> float | None:
         """The GPU's time for the model's forward. It is held back until all is queued, so the host's pace drops out."""

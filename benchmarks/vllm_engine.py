@@ -61,10 +61,13 @@ _GEMMA |= {"global_head_dim": 512, "hidden_size_per_layer_input": 0}
 _MLA = _config("deepseek_v3", 24, 7168, 2304, 16, 64, 16160) | {"architectures": ["DeepseekV3ForCausalLM"]}
 _MLA |= {"num_key_value_heads": 16, "first_k_dense_replace": 24, "q_lora_rank": 1536, "kv_lora_rank": 512}
 _MLA |= {"qk_nope_head_dim": 128, "qk_rope_head_dim": 64, "v_head_dim": 128, "tie_word_embeddings": False}
+_FLASHINFER = {"attention_config": {"backend": "FLASHINFER"}}
 # A config, and arguments of the engine.
 MODELS = {
     "Qwen3-0.6B": (_SMALL, {}),
     "Qwen3-0.6B-fp8": (_SMALL, {"kv_cache_dtype": "fp8"}),
+    "Qwen3-0.6B-flashinfer": (_SMALL, _FLASHINFER),
+    "Qwen3-0.6B-flashinfer-fp8": (_SMALL, _FLASHINFER | {"kv_cache_dtype": "fp8"}),
     "Llama-3.2-1B": (_config("llama", 16, 2048, 8192, 32, 64, 128256), {}),
     "Qwen3-8B": (_LARGE, {}),
     **{f"Qwen3-8B-fp8-{by}": (_LARGE, {"quantization": f"fp8_per_{by}"}) for by in ("channel", "block", "tensor")},
@@ -82,7 +85,7 @@ OFFLINE = {"VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
 OVERHEAD_BYTES = 1.8e9  # of an engine: its CUDA context, activations and graphs
 REPLY_LIMIT_S = 60
 # In the order of taking, with their rounds. decode_us must follow tokens_per_s.
-READINGS = {"tokens_per_s": 9, "decode_us": 7, "prefill_us": 3, "first_token_us": 41}
+READINGS = {"tokens_per_s": 9, "decode_us": 7, "prefill_us": 3, "first_token_us": 41, "uncaptured_us": 41}
 
 
 class Engine:

@@ -52,6 +52,8 @@ def load_and_fuse(projects: bool, worker: Any, load_model: Callable[..., None], 
     except Exception as error:
         logger.warning("ropekit fused no attention layer: %s", _reason(error))
         return
+    if fusions:
+        private.give_steps_stack_room(worker)
     # A graph in vLLM's compile cache must not serve an engine in which other layers are fused, or in another way.
     outcome = [(name, fusion.variants) for name, fusion in fusions.items()]
     private.add_setting("ROPEKIT_VLLM_OUTCOME", hashlib.sha256(repr(outcome).encode()).hexdigest())

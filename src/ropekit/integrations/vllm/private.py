@@ -27,6 +27,7 @@ NEEDED_AT_START = {
     "settings": "vllm.envs:environment_variables",
 }
 NAMES = NEEDED_AT_START | {
+    "step": "vllm.v1.worker.worker_base:WorkerBase.execute_model",
     "Attention": f"{_LAYERS}.attention.attention:Attention",
     "MLAAttention": f"{_LAYERS}.attention:MLAAttention",
     "AttentionLayerBase": f"{_LAYERS}.attention_layer_base:AttentionLayerBase",
@@ -94,6 +95,21 @@ def wrap_model_loading(wrapper: Callable[..., None]) -> None:
 
     vars(initialise)["ropekit_original"] = original
     base.__init__ = initialise
+
+
+def give_steps_stack_room(worker: Any) -> None:
+    """Python 3.11 and 3.12 map and unmap memory at each call that passes the end of a 16 KB piece of their stack.
+
+    Where that end falls in a layer's calls is luck, which the plugin's frames change, and can cost a fifth of a step's
+    host time. A frame of 256 KB starts a piece with as much to spare.
+    """
+    step = worker.execute_model
+
+    def execute_model(*args: Any, **kwargs: Any) -> Any:
+        return step(*args, **kwargs)
+
+    execute_model.__code__ = execute_model.__code__.replace(co_stacksize=2**15)
+    worker.execute_model = execute_model
 
 
 def keep_rewritten_source(config: Any) -> None:
