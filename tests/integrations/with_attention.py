@@ -196,9 +196,16 @@ def test_fp8_q_and_caches_take_the_layers_scales(config, build, scales):
     assert_close(cache.float() * cache_scale, exact_cache, rtol=2**-4, atol=1e-3)
 
 
-@pytest.mark.parametrize("projects", [True, False])
-def test_the_launch_takes_in_a_plain_projection(config, build, monkeypatch, projects):
-    module, matmuls, linear = build(dtype=torch.float16, qkv_bias=True), [], F.linear
+def shaped_like_the_projection(self, positions, hidden_states):
+    q, k, v = self.qkv_proj(hidden_states)[0].split([self.q_size, self.kv_size, self.kv_size], -1)
+    zeros = torch.zeros_like(q)
+    q, k = self.rotary_emb(positions, q, k)
+    return self.o_proj(self.attn(q, k, v) + zeros)[0]
+
+
+@pytest.mark.parametrize(("forward", "projects"), [(None, True), (None, False), (shaped_like_the_projection, True)])
+def test_the_launch_takes_in_a_plain_projection(config, build, monkeypatch, forward, projects):
+    module, matmuls, linear = build(forward, dtype=torch.float16, qkv_bias=True), [], F.linear
     theirs = step(config, module)
     with ropekit.use_backend("triton"):
         assert f", {int(projects)} of them with" in fuse(config, module, projects)[0]

@@ -88,6 +88,5 @@ def test_a_compiled_engine_has_one_operator_between_projection_and_attention(tmp
     assert counts == {"ropekit": LAUNCHES} and log[0].endswith("2 of them with their qkv projection")
     assert len(pieces) == 5
     for before, between in (pieces[0:2], pieces[2:4]):  # Only attention is outside the pieces that CUDA graphs hold.
-        assert "ropekit.vllm_project.default" in before and "ropekit.vllm_prologue.default" in before
-        assert not re.search("rotary|rms_norm", str(before[before.index("ropekit.vllm_project.default") :]))
+        assert before[-1] == "ropekit.vllm_prologue.default" and not re.search("rotary|split", str(before))
         assert between == ["vllm.unified_attention_with_output"]

@@ -58,7 +58,7 @@ def fused(
     is_direct = heads[0].is_view(given[0], sides[0].result)
     own_layout = layout if is_direct else layout._replace(q_dtype=layout.dtype)
 
-    def replaced(settings: Settings, factors: Any = ()) -> tuple[dict[Node, Node], Node]:
+    def replaced(settings: Settings, factors: Any, tensors: dict[str, Node]) -> tuple[dict[Node, Node], Node]:
         launch = Node("launch", operators.prologue, (layer, settings, variant, factors, *tensors.values()))
         q, *others = [Node("getitem", operator.getitem, (launch, place)) for place in range(4)]
         new = {sides[0].result: heads[0].like(q, sides[0].result)} if own_layout.q_dtype == layout.dtype else {}
@@ -68,16 +68,19 @@ def fused(
         return kernels | new | {attend: Node("flatten", "flatten", (result, 1))}, launch
 
     settings = Settings(own_layout, options._replace(axes=cos.axes), tuple(tensors), cos.view, sin.view)
-    new, launch = replaced(settings)
+    new, launch = replaced(settings, (), tensors)
     if may_project and (projection := _projection(sources, heads, settings, sampler)):
         linear, cuts, most = projection
         hidden, module = linear.args
-        others = [*nodes_in(path.outputs), *[node for name, node in tensors.items() if name not in ("q", "k", "v")]]
-        others = [new.get(node, node) for node in others]
+        rest = {name: node for name, node in tensors.items() if name not in ("q", "k", "v")}
+        others = [new.get(node, node) for node in (*nodes_in(path.outputs), *rest.values())]
         if linear not in ancestors(others, lambda node: () if node is launch else [new.get(n, n) for n in node.data]):
-            settings = dataclasses.replace(settings, cuts=cuts, most_projected=most, matmul=module.linear.matmul)
-            new, _ = replaced(settings, factors := Node("factors", linears.factors, (hidden, module, settings.matmul)))
-            new[linear] = Node("linear", operators.project, (hidden, factors, module.width, settings))
+            matmul = module.linear.matmul
+            settings = dataclasses.replace(
+                settings, names=("q", *rest), cuts=cuts, outputs=module.width, most_projected=most, matmul=matmul
+            )
+            new, _ = replaced(settings, Node("factors", linears.factors, (hidden, module, matmul)), rest)
+            new[linear] = Node("new_empty", "new_empty", (hidden, tuple(sampler.record[linear].shape)))  # for its shape
     return with_replacements(path, new), settings
 
 
