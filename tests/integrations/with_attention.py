@@ -74,15 +74,11 @@ def build(config, monkeypatch):
     return make
 
 
-def worker_of(config, module, step=None):
-    device = torch.device("cpu")
-    return types.SimpleNamespace(vllm_config=config, device=device, get_model=lambda: module, execute_model=step)
-
-
 def fuse(config, module, projects=True):
     """The plugin's log."""
+    worker = types.SimpleNamespace(vllm_config=config, device=torch.device("cpu"), get_model=lambda: module)
     with plugin_log() as log:
-        engine.load_and_fuse(projects, worker_of(config, module), lambda: None)
+        engine.load_and_fuse(projects, worker, lambda: None)
     return log
 
 
@@ -544,15 +540,19 @@ def test_the_backends_that_the_plugin_knows_by_name_exist():
         assert f"\nclass {name}(" in Path(importlib.util.find_spec(home).origin).read_text()
 
 
-def test_a_steps_calls_map_no_memory_however_deep_they_are(config, build):
+def test_a_models_calls_map_no_memory_however_deep_they_are(config, build):
+    def layer(x=0):  # Its frame is larger than a step in depth, so at some depth it passes a piece's end.
+        return [x, x, x, x, x, x, x, x, x, x, x, x, x, x, x, x]
+
     def page_faults(depth):
         if depth:
             return page_faults(depth - 1)
         before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
         for _ in range(500):
-            worker_of(None, None)
+            layer()
         return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
 
-    worker = worker_of(config, build(), page_faults)
-    engine.load_and_fuse(True, worker, lambda: None)
-    assert max(worker.execute_model(depth=depth) for depth in range(300)) < 100
+    model = nn.ModuleList([build()])
+    model.forward = page_faults
+    fuse(config, model)
+    assert max(model(depth=depth) for depth in range(300)) < 100

@@ -53,7 +53,7 @@ def load_and_fuse(projects: bool, worker: Any, load_model: Callable[..., None], 
         logger.warning("ropekit fused no attention layer: %s", _reason(error))
         return
     if fusions:
-        private.give_steps_stack_room(worker)
+        private.give_stack_room(worker.get_model())
     # A graph in vLLM's compile cache must not serve an engine in which other layers are fused, or in another way.
     outcome = [(name, fusion.variants) for name, fusion in fusions.items()]
     private.add_setting("ROPEKIT_VLLM_OUTCOME", hashlib.sha256(repr(outcome).encode()).hexdigest())

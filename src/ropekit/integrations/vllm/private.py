@@ -11,7 +11,7 @@ import logging
 import pkgutil
 import re
 from collections.abc import Callable, Iterable
-from types import CodeType
+from types import CodeType, MethodType
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +27,7 @@ NEEDED_AT_START = {
     "settings": "vllm.envs:environment_variables",
 }
 NAMES = NEEDED_AT_START | {
-    "step": "vllm.v1.worker.worker_base:WorkerBase.execute_model",
+    "module_call": "torch:nn.Module._call_impl",
     "Attention": f"{_LAYERS}.attention.attention:Attention",
     "MLAAttention": f"{_LAYERS}.attention:MLAAttention",
     "AttentionLayerBase": f"{_LAYERS}.attention_layer_base:AttentionLayerBase",
@@ -97,19 +97,19 @@ def wrap_model_loading(wrapper: Callable[..., None]) -> None:
     base.__init__ = initialise
 
 
-def give_steps_stack_room(worker: Any) -> None:
+def give_stack_room(model: nn.Module) -> None:
     """Python 3.11 and 3.12 map and unmap memory at each call that passes the end of a 16 KB piece of their stack.
 
     Where that end falls in a layer's calls is luck, which the plugin's frames change, and can cost a fifth of a step's
-    host time. A frame of 256 KB starts a piece with as much to spare.
+    host time. A frame of 256 KB starts a piece with as much to spare. That maps memory once, which a step that only
+    replays a graph would feel, so the frame goes around the model and not around the step.
     """
-    step = worker.execute_model
 
-    def execute_model(*args: Any, **kwargs: Any) -> Any:
-        return step(*args, **kwargs)
+    def call(self: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return type(self)._call_impl(self, *args, **kwargs)
 
-    execute_model.__code__ = execute_model.__code__.replace(co_stacksize=2**15)
-    worker.execute_model = execute_model
+    call.__code__ = call.__code__.replace(co_stacksize=2**15)
+    vars(model)["_call_impl"] = MethodType(call, model)
 
 
 def keep_rewritten_source(config: Any) -> None:
