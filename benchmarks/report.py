@@ -96,23 +96,16 @@ def vllm() -> str:
         pairs = zip(ours, theirs, strict=True)
         return ", ".join(f"{a / b if name == 'tokens_per_s' else b / a:.2f}x" for a, b in pairs)
 
-    names, lines = ("decode_us", "prefill_us", "tokens_per_s", "first_token_us"), []
+    names, lines = ("decode_us", "prefill_us", "tokens_per_s", "first_token_us", "uncaptured_us"), []
     words = {"projection": "The plugin", "launch": "Without its projection", "stock,AGAIN=1": "A second stock engine"}
+    words["projection,ROPEKIT_PDL=1"] = "With `ROPEKIT_PDL=1`"
     for (model, card), (stock, *others) in grouped(rows_of("vllm"), "model", "card").items():
         step = ", ".join(f"{statistics.median(own):.0f}" for own in stock.get("decode_us", {}).values())
         for row in others:
             gaps = ", ".join(f"{row['logprobs'][way]['mean']:.3f}" for way in ("together", "yardstick"))
-            lines.append(
-                [
-                    model,
-                    card,
-                    words.get(row["variant"], row["variant"]),
-                    step,
-                    *[cell(name, row, stock) for name in names],
-                    gaps,
-                ]
-            )
-    header = ["Stock's decode, µs", "Decode", "Prefill", "Tokens a second", "First token", "Gaps"]
+            cells = [cell(name, row, stock) for name in names]
+            lines.append([model, card, words.get(row["variant"], row["variant"]), step, *cells, gaps])
+    header = ["Stock's decode, µs", "Decode", "Prefill", "Tokens a second", "First token", "Outside graphs", "Gaps"]
     return table(["Shape", "Card", "Variant", *header], lines)
 
 
@@ -149,13 +142,15 @@ def back_to_back() -> str:
     def speeds(rows: list[Row], suffix: str = "") -> str:
         return spread(best_rival(row) / row["us"][verb + suffix] for row in rows for verb in VERBS)
 
-    groups = {job: own for (job,), own in grouped(rows_of("race", part="serving"), "job").items()}
+    groups = {job: own for (job,), own in grouped(rows_of("race", part="serving", card="H100"), "job").items()}
     if shapes := rows_of("race", part="shapes"):
         groups[f"RoPE in {len(grouped(shapes, 'job'))} other shapes"] = shapes
     lines = []
     for job, rows in groups.items():
         small, large = ([row for row in rows if (row["tokens"] <= 256) == is_small] for is_small in (True, False))
         shares = spread([row["limit"] / row["us"]["Rope"] for row in rows if row["tokens"] == 16384], ".0%")
+        for row in rows_of("race", job=job, card="H200", tokens=16384):
+            shares += f"; {row['limit'] / row['us']['Rope']:.0%} on an H200"
         lines.append([job, speeds(small), speeds(small, ", PDL"), speeds(large), shares])
     header = ["Job", "1 to 256 tokens", "The same, `ROPEKIT_PDL=1`", "2048 and 16384", "`Rope` of the limit, at 16384"]
     return table(header, lines)
