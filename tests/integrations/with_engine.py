@@ -90,3 +90,12 @@ def test_a_compiled_engine_has_one_operator_between_projection_and_attention(tmp
     for before, between in (pieces[0:2], pieces[2:4]):  # Only attention is outside the pieces that CUDA graphs hold.
         assert before[-1] == "ropekit.vllm_prologue.default" and not re.search("rotary|split", str(before))
         assert between == ["vllm.unified_attention_with_output"]
+    # The norms of the hidden states remain, and none of q or k.
+    assert [sum("rms_norm" in name for name in piece) for piece in pieces[::2]] == [1, 2, 2]
+
+
+def test_a_compiled_engine_gives_transformers_tokens(tmp_path):
+    tokens, logprobs = expected(saved_model(tmp_path, "qwen3"))
+    with engine(tmp_path, compilation={}) as llm, counted() as counts:
+        assert generated(llm) == (tokens, pytest.approx(logprobs, abs=1e-4))
+    assert counts == {"ropekit": LAUNCHES}
