@@ -236,6 +236,28 @@ def test_an_unknown_types_own_word_for_the_head_size_is_not_passed_over(key):
 
 
 @pytest.mark.parametrize(
+    ("key", "same", "other"),
+    [
+        ("head_dim", 16, 32),
+        ("kv_channels", 16, 32),
+        ("attention_head_dim", 16, 32),
+        ("d_head", 16, 32),
+        ("n_heads", 4, 2),
+    ],
+)
+@pytest.mark.parametrize("place", ["attn_config", "outside text_config"])
+def test_an_unknown_types_head_size_is_not_passed_over_where_no_key_is_read(key, same, other, place):
+    def config(value):
+        text = {"model_type": "novel", "hidden_size": 64, "num_attention_heads": 4, "rope_theta": 9}
+        return text | {place: {key: value}} if place == "attn_config" else {"text_config": text, key: value}
+
+    assert Rope.from_config(config(same), pairing="half").head_dim == 16
+    with pytest.raises(ValueError, match=f"{key} is {other} .*, but a head comes to 16.*head_dim="):
+        Rope.from_config(config(other), pairing="half")
+    assert Rope.from_config(config(other), pairing="half", head_dim=32).head_dim == 32
+
+
+@pytest.mark.parametrize(
     ("name", "keys", "powers"),
     [
         ("llama", {}, (1, 0)),

@@ -98,8 +98,8 @@ def _problems(model: Model, layers: list[Layer], arguments: Config) -> Iterator[
                         other = f"the rest of the config gives {shown(found[-1])}" if found else "no layer reads it"
                         topic = own if own in SHARED_KEYS else "scaling"
                         yield topic, f"{stated} is {shown(item)}{place}, but {other}"
-            elif not model.is_known and _HEAD_SIZE.fullmatch(_words(key)) and key not in _SIZES:
-                if value != arguments["head_dim"]:
+            elif not model.is_known and not (is_read and key in _SIZES) and (size := _size_said(key, value, config)):
+                if size != arguments["head_dim"]:
                     yield "head_dim", f"{key} is {shown(value)}{place}, but a head comes to {arguments['head_dim']}"
             elif pairing := looks_positional(key) and _pairing_said(key, value):
                 if pairing != stated_pairing(model):
@@ -136,6 +136,16 @@ def _block_items(model: Model, key: str, value: object) -> Iterator[tuple[str, o
 def _words(key: str) -> str:
     # No real key is this long, and the patterns take quadratic time.
     return re.sub(r"[\W_]+|(?<=[a-z]{3})(?=[A-Z][a-z])", " ", key[:100]).lower().strip()
+
+
+def _size_said(key: str, value: object, config: Config) -> object:
+    """The size of a head, if this key were read."""
+    if _SIZES.get(key) == "head_dim" or _HEAD_SIZE.fullmatch(_words(key)):
+        return value
+    is_divisor = _SIZES.get(key) == "num_attention_heads" and config.keys().isdisjoint(["head_dim", "qk_rope_head_dim"])
+    if is_divisor and isinstance(value, int) and value and isinstance(hidden := config.get("hidden_size"), int):
+        return hidden // value
+    return None
 
 
 def _pairing_said(key: str, value: object) -> str | None:
