@@ -29,15 +29,13 @@ def imports(block):
 
 
 def needs(block):
-    """What a machine may lack: "vllm", "gpu" or an optional package."""
-    if "vllm" in imports(block):
-        return {"vllm"}
+    """What a machine may lack: "gpu" or an optional package."""
     needs_gpu = re.search(r"torch\.cuda\.(?!is_available)", block)
     return imports(block) & set(OPTIONAL.split()) | ({"gpu"} if needs_gpu else set())
 
 
 def is_present(need):
-    return GPU if need == "gpu" else need != "vllm" and importlib.util.find_spec(need) is not None
+    return GPU if need == "gpu" else importlib.util.find_spec(need) is not None
 
 
 def as_it_runs_here(code):

@@ -6,21 +6,18 @@ stand-in for each published model that they load. Without a GPU, "cuda" becomes 
 
 import ast
 import re
-import subprocess
-import sys
 
 import pytest
 import torch
-from integrations import cpu_setup
 from manual import GPU, PAGES, anchors, as_it_runs_here, broken_links, furnish, is_present, needs, python_blocks
 from small_checkpoints import SAVERS
 
 CODE = {name: python_blocks(page.read_text()) for name, page in PAGES.items()}
 
 
-@pytest.mark.parametrize("name", [name for name in PAGES if any("vllm" not in needs(block) for block in CODE[name])])
+@pytest.mark.parametrize("name", [name for name in PAGES if CODE[name]])
 def test_the_code_runs(name, tmp_path, monkeypatch):
-    blocks = [block for block in CODE[name] if "vllm" not in needs(block) and (GPU or "gpu" not in needs(block))]
+    blocks = [block for block in CODE[name] if GPU or "gpu" not in needs(block)]
     monkeypatch.chdir(tmp_path)
     furnish(tmp_path, "".join(blocks))
     namespace = {"__name__": "__main__"}
@@ -32,17 +29,6 @@ def test_the_code_runs(name, tmp_path, monkeypatch):
     finally:
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
-
-
-@pytest.mark.skipif(not (cpu_setup.VLLM / "vllm").is_dir(), reason="vLLM is not in .vllm")
-@pytest.mark.parametrize("name", [name for name in PAGES if any("vllm" in needs(block) for block in CODE[name])])
-def test_the_code_for_vllm_runs(name, tmp_path):
-    """Importing vLLM patches PyTorch, so it gets a process of its own."""
-    code = "".join(block for block in CODE[name] if "vllm" in needs(block))
-    furnish(tmp_path, code)
-    environment = cpu_setup.environment(tmp_path)
-    run = subprocess.run([sys.executable, "-c", code], cwd=tmp_path, env=environment, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout + run.stderr
 
 
 @pytest.mark.parametrize("name", PAGES)
