@@ -210,7 +210,7 @@ def test_the_launch_takes_in_a_plain_projection(config, build, monkeypatch, forw
     assert matmuls == [256, HIDDEN][projects:]
 
 
-def scaled_mm(a, b, scale_a, scale_b, out_dtype, bias=None):
+def scaled_mm(out, a, b, scale_a, scale_b, bias):
     """What CUTLASS computes: each scale covers an equal part of its matrix."""
 
     def values(x, scale):
@@ -220,7 +220,7 @@ def scaled_mm(a, b, scale_a, scale_b, out_dtype, bias=None):
         )
 
     scale_b = scale_b.T if scale_b.shape == (b.shape[1], 1) else scale_b
-    return (values(a, scale_a) @ values(b, scale_b) + (0 if bias is None else bias)).to(out_dtype)
+    out.copy_(values(a, scale_a) @ values(b, scale_b) + (0 if bias is None else bias))
 
 
 def with_fp8_weights(linear, by, monkeypatch, factor=1, method="Fp8LinearMethod"):
@@ -239,7 +239,9 @@ def with_fp8_weights(linear, by, monkeypatch, factor=1, method="Fp8LinearMethod"
         ),
     }[by]
     monkeypatch.setattr(cls, "is_supported", lambda *_: (True, None))
-    monkeypatch.setattr(cutlass.ops, "cutlass_scaled_mm", mock.Mock(side_effect=scaled_mm))
+    matmul = mock.Mock(side_effect=scaled_mm)
+    matmul.default = matmul
+    monkeypatch.setattr(torch.ops._C, "cutlass_scaled_mm", matmul, raising=False)
     settings = base.Fp8LinearLayerConfig(weight_key, x_key, tuple(shape), *[linear.weight.dtype] * 2)
     kernel = cls(settings, *[("weight", "weight_scale", "input_scale", "input_scale_ub")] * (by != "block"))
     del linear.weight
@@ -250,7 +252,7 @@ def with_fp8_weights(linear, by, monkeypatch, factor=1, method="Fp8LinearMethod"
     linear.quant_method = type(
         method, (), {"kernel" if "ModelOpt" in method else "fp8_linear": kernel, "apply": apply}
     )()
-    return cutlass.ops.cutlass_scaled_mm
+    return matmul
 
 
 @pytest.mark.parametrize(("by", "method"), [("tensor", "ModelOpt"), ("channel", "Fp8PtpcOnline"), ("block", "Fp8")])
@@ -268,7 +270,7 @@ def test_the_launch_takes_in_fp8_weights(config, build, monkeypatch, by, method)
         torch.compiler.reset()
         module.compile(fullgraph=True, dynamic=True, backend="aot_eager")
         assert_close([step(config, module, **call) for call in calls], theirs, atol=0.01, rtol=0.01)
-    assert [len(call.args[0]) for call in matmul.call_args_list] == [33]
+    assert [len(call.args[1]) for call in matmul.call_args_list] == [33]
 
 
 @pytest.mark.parametrize(

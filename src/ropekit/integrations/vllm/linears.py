@@ -88,16 +88,18 @@ def factors(x: Tensor, layer: Any, matmul: str) -> tuple[Any, ...]:
     return x, stored.weight, layer.bias, x_scale, stored.block_scale
 
 
-def multiply(given: Factors, matmul: str, outputs: int, dtype: torch.dtype) -> Tensor:
+def multiply(given: Factors, matmul: str, dtype: torch.dtype) -> Tensor:
     """With vLLM's own matmul."""
     x, weight, bias, x_scale, weight_scale = given
     if matmul == PLAIN:
         return F.linear(x, weight, bias)
-    named = {"A": x, "B": weight, "As": x_scale, "Bs": weight_scale}
-    if not _has_blocks(matmul):
-        return _kernels[matmul].apply_scaled_mm(**named, out_dtype=dtype, bias=bias, output_shape=[len(x), outputs])
-    result = _kernels[matmul].apply_block_scaled_mm(**named)
-    return result if bias is None else result + bias
+    if _has_blocks(matmul):
+        result = _kernels[matmul].apply_block_scaled_mm(A=x, B=weight, As=x_scale, Bs=weight_scale)
+        return result if bias is None else result + bias
+    # The bare operator, as in vLLM's compiled code. The Python around it takes as long again.
+    result = x.new_empty(x.shape[0], weight.shape[1], dtype=dtype)
+    torch.ops._C.cutlass_scaled_mm.default(result, x, weight, x_scale, weight_scale, bias)
+    return result
 
 
 def projecting(call: Call, given: Factors, matmul: str, cuts: tuple[Cut, ...]) -> Call:

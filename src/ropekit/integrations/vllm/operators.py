@@ -75,7 +75,7 @@ def _prologue(
     if settings.cuts:
         factors, others = Factors._make(tensors[:_FACTORS]), tensors[_FACTORS:]
         if tokens > settings.most_projected:
-            tensors = [linears.multiply(factors, settings.matmul, settings.outputs, layout.dtype), *others]
+            tensors = [linears.multiply(factors, settings.matmul, layout.dtype), *others]
         else:  # The launch computes the product, and needs only its shape.
             tensors = [q.new_empty(tokens, settings.outputs, dtype=layout.dtype), *others, *factors]
     if not cache.numel():  # vLLM is measuring its memory, and attention reads nothing.
