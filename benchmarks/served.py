@@ -44,6 +44,9 @@ class Served:
                 parameter.data.normal_(1, 0.1).mul_(0.02 / 64)
             else:
                 parameter.data.normal_(*((1, 0.1) if parameter.dim() == 1 else (0, 0.02)))
+        for module in self.model.modules():
+            if getattr(module, "scaling", None) == 1:  # q's norm must scale, or rounding decides what is attended to.
+                module.q_norm.weight.data.mul_(module.head_dim**-0.5)
 
         self.graph: Any = None  # the last that the engine replayed
         replay = torch.cuda.CUDAGraph.replay

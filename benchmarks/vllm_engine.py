@@ -9,8 +9,8 @@ A variant is stock, launch (norm, rotation and cache write in one) or projection
 with environment variables, as in launch,ROPEKIT_PDL=0. A second stock, such as stock,AGAIN=1, shows the noise.
 With FP8 weights, stock,VLLM_DISABLED_KERNELS=CutlassFp8LinearKernel shows how far vLLM's own kernels are apart.
 
-Inductor tunes its kernels by timing them, which engines that start together can disturb. If a result surprises,
-compare the `kernels` in it, or set TORCHINDUCTOR_DETERMINISTIC=1.
+Inductor tunes its kernels by timing them, which engines that start together disturb. Gemma's step is the most
+sensitive, with or without the plugin. Compare the `kernels` in the result, or set TORCHINDUCTOR_DETERMINISTIC=1.
 """
 
 from __future__ import annotations
