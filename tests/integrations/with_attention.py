@@ -296,6 +296,16 @@ def test_fp8_weights_that_the_launch_would_misread_stay_with_vllm(config, build,
     assert ["leaves the projection" in line for line in warned] == [True] * torch.is_tensor(factor)
 
 
+def test_fp8_weights_stay_with_vllm_if_it_does_more_than_call_the_bare_operator(config, build, monkeypatch):
+    module = build(dtype=torch.float16)
+    matmul = with_fp8_weights(module.qkv_proj, "channel", monkeypatch)
+    matmul.default = lambda out, *args: (scaled_mm(out, *args), out.neg_())
+    with ropekit.use_backend("triton"):
+        warned, count = fuse(config, module)
+    assert "leaves the projection" in warned and "differs from vLLM's" in warned
+    assert count.endswith("1 of 1 attention layers, 0 of them with their qkv projection")
+
+
 def test_the_dispatcher_is_skipped_only_while_nothing_watches(config, build):
     module = build()
     fuse(config, module)

@@ -13,6 +13,7 @@ from ...call.operands import SCALE_GROUP
 from ...torch_ops import projection
 from ...torch_ops.projection import Cut
 from . import private
+from .private import compiled_ops
 
 # Hopper's. Each is one opaque matmul, so the compiler loses nothing when an operator hides it.
 FP8_KERNELS = ("CutlassFp8LinearKernel", "CutlassFp8BlockLinearKernel", "DeepGemmFp8BlockLinearKernel")
@@ -98,7 +99,7 @@ def multiply(given: Factors, matmul: str, dtype: torch.dtype) -> Tensor:
         return result if bias is None else result + bias
     # The bare operator, as in vLLM's compiled code. The Python around it takes as long again.
     result = x.new_empty(x.shape[0], weight.shape[1], dtype=dtype)
-    torch.ops._C.cutlass_scaled_mm.default(result, x, weight, x_scale, weight_scale, bias)
+    compiled_ops.cutlass_scaled_mm.default(result, x, weight, x_scale, weight_scale, bias)
     return result
 
 

@@ -44,6 +44,7 @@ NAMES = NEEDED_AT_START | {
     "UnquantizedLinearMethod": f"{_LAYERS}.linear:UnquantizedLinearMethod",
     "default_gemm": f"{_LAYERS}.utils:default_unquantized_gemm",
     "cuda_gemm": f"{_LAYERS}.utils:cuda_unquantized_gemm",
+    "compiled_ops": "torch:ops._C",  # Only a GPU's build fills it.
     "LayerName": "vllm.utils.torch_utils:LayerNameType",
     "encode_layer_name": "vllm.utils.torch_utils:_encode_layer_name",
     "decode_layer_name": "vllm.utils.torch_utils:_resolve_layer_name",
